@@ -1,0 +1,1 @@
+"""Numba kernels, replayed from a tape."""

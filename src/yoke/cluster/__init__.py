@@ -1,0 +1,1 @@
+"""Who holds what, and the worker processes that hold it."""

@@ -1,0 +1,1 @@
+"""Requests, scheduling, KV blocks and the step loop. No tensors, text or HTTP."""

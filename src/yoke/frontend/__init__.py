@@ -1,0 +1,1 @@
+"""Text in and text out: validation, templates, tokens and stop strings."""

@@ -1,0 +1,1 @@
+"""The process that runs steps. It keeps nothing that cannot be recomputed."""
