@@ -1,0 +1,105 @@
+"""The operations that a model is written against, and what a back end does with the model.
+
+Shapes: T tokens in the step, W the model's width, V the vocabulary, D the head size.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from yoke.backends.batch import Batch, Draws, Indices
+from yoke.model_config import Activation
+from yoke.sampling import Score
+from yoke.shard import Span
+
+# These are the back end's own types. A model only passes them from one operation to the next.
+Rows = Any  # a value for each token
+Matrix = Any
+Vector = Any
+Cache = Any
+
+
+@dataclass(frozen=True)
+class Heads:
+    """One rank's attention heads in a layer, which also declare the cache that the layer needs."""
+
+    queries: Span
+    kv: Span
+    group: int  # query heads to a KV head in the whole model: query head h reads KV head h // group
+    size: int
+
+
+class Model(Protocol):
+    def forward(self) -> Rows:
+        """The residual stream after the last layer, [T, W]."""
+
+    def logits(self, x: Rows) -> Rows:
+        """This rank's share of the vocabulary's logits, for rows of the residual stream."""
+
+
+class Backend(ABC):
+    description: str
+    kv_bytes: int  # of one number in the cache
+    logit_rows: int  # most rows in one call of `project`
+
+    # Weights. The tensors may be views of a mapped file, so a back end copies what it keeps.
+
+    @abstractmethod
+    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False) -> Matrix:
+        """`weight` is [outputs, inputs]. If `gated`, its first half is the gates of its second half."""
+
+    @abstractmethod
+    def vector(self, values: torch.Tensor) -> Vector:
+        """A norm's weights, or a table that has a row for each position."""
+
+    @abstractmethod
+    def cache(self, heads: Heads, blocks: int, block_size: int) -> Cache: ...
+
+    # Operations. Each works on the tokens of the current batch.
+
+    @abstractmethod
+    def embed(self, table: Matrix, vocab: Span, positions: Vector | None) -> Rows:
+        """Start the residual stream. `table` has the rows of `vocab`; `positions` is added if given."""
+
+    @abstractmethod
+    def norm(self, x: Rows, weight: Vector, bias: Vector | None, eps: float) -> Rows:
+        """Layer norm if there is a bias, and RMS norm otherwise."""
+
+    @abstractmethod
+    def linear(self, x: Rows, matrix: Matrix, activation: Activation | None = None) -> Rows:
+        """For a gated matrix, activation(gates) * values."""
+
+    @abstractmethod
+    def add_linear(self, residual: Rows, x: Rows, matrix: Matrix) -> Rows:
+        """The residual stream plus the product. The old stream must not be used again."""
+
+    @abstractmethod
+    def attention(self, qkv: Rows, heads: Heads, cache: Cache, rotation: Vector | None) -> Rows:
+        """Store the keys and values, and attend causally.
+
+        `qkv` is [T, (queries + 2 kv) D]. `rotation` is RoPE's [positions, D]: cosines, then sines.
+        """
+
+    # Running.
+
+    @abstractmethod
+    def capture(self, model: Model, batch: Batch) -> None:
+        """Get ready to run `model` on whatever `batch` holds at the time."""
+
+    @abstractmethod
+    def forward(self) -> None: ...
+
+    @abstractmethod
+    def project(self, picks: Sequence[int]) -> None:
+        """Compute the logits of these tokens of the batch, for `sample` and `score`."""
+
+    @abstractmethod
+    def sample(self, draws: Draws) -> Indices:
+        """A token for each row of logits, or NOT_FINITE. The logits stay as they are."""
+
+    @abstractmethod
+    def score(self, rows: Sequence[int], tokens: Sequence[int], top: int) -> list[Score]:
+        """The standing of each token in its row of logits, with the `top` likeliest."""

@@ -1,0 +1,157 @@
+"""Plain PyTorch in float32: slow, short, and the oracle for the other back ends."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from yoke.backends.base import Backend, Heads, Model
+from yoke.backends.batch import LARGEST_LOGIT, Batch, Draws, Indices, uniform
+from yoke.model_config import Activation
+from yoke.protocol import NOT_FINITE
+from yoke.sampling import Score
+from yoke.shard import Span
+
+_ACTIVATIONS = {"silu": functional.silu, "gelu_tanh": partial(functional.gelu, approximate="tanh")}
+
+
+@dataclass(frozen=True)
+class Dense:
+    weight: Tensor
+    bias: Tensor | None
+    gated: bool
+
+
+class ReferenceBackend(Backend):
+    description = "reference (PyTorch, float32)"
+    kv_bytes = 4
+    logit_rows = 128
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Dense:
+        return Dense(self.vector(weight), None if bias is None else self.vector(bias), gated)
+
+    def vector(self, values: Tensor) -> Tensor:
+        return values.to(torch.float32, copy=True)
+
+    def cache(self, heads: Heads, blocks: int, block_size: int) -> Tensor:
+        return torch.empty(blocks * block_size, 2, len(heads.kv), heads.size)
+
+    def embed(self, table: Dense, vocab: Span, positions: Tensor | None) -> Tensor:
+        held = (self._tokens >= vocab.start) & (self._tokens < vocab.stop)
+        x = torch.zeros(len(held), table.weight.shape[1])
+        x[held] = table.weight[self._tokens[held] - vocab.start]
+        return x if positions is None else x + positions[self._positions]
+
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+        if bias is None:
+            return functional.rms_norm(x, list(weight.shape), weight, eps)
+        return functional.layer_norm(x, weight.shape, weight, bias, eps)
+
+    def linear(self, x: Tensor, matrix: Dense, activation: Activation | None = None) -> Tensor:
+        y = functional.linear(x, matrix.weight, matrix.bias)
+        if activation is None:
+            return y
+        if matrix.gated:
+            gates, values = y.tensor_split(2, dim=1)
+            return _ACTIVATIONS[activation](gates) * values
+        return _ACTIVATIONS[activation](y)
+
+    def add_linear(self, residual: Tensor, x: Tensor, matrix: Dense) -> Tensor:
+        return residual + self.linear(x, matrix)
+
+    def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, rotation: Tensor | None) -> Tensor:
+        counts = [len(heads.queries), len(heads.kv), len(heads.kv)]
+        q, k, v = qkv.view(len(qkv), sum(counts), heads.size).split(counts, dim=1)
+        if rotation is not None:
+            q, k = (_rotate(x, rotation[self._positions]) for x in (q, k))
+        kv = torch.stack([k, v], dim=1)
+        readers = torch.arange(heads.queries.start, heads.queries.stop) // heads.group - heads.kv.start
+        outputs = []
+        for tokens, slots in self._chunks:
+            positions = self._positions[tokens]
+            cache[slots[positions]] = kv[tokens]
+            keys, values = cache[slots][:, :, readers].permute(1, 2, 0, 3)  # each [heads, context, D]
+            visible = torch.arange(len(slots)) <= positions[:, None]
+            output = functional.scaled_dot_product_attention(q[tokens].transpose(0, 1), keys, values, visible)
+            outputs.append(output.transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def capture(self, model: Model, batch: Batch) -> None:
+        self._model, self._batch = model, batch
+
+    def forward(self) -> None:
+        batch = self._batch
+        self._tokens = torch.from_numpy(batch.tokens[: batch.token_count[0]])
+        self._positions = torch.from_numpy(batch.positions[: batch.token_count[0]])
+        self._chunks = []  # each chunk's tokens, and the cache's slots for all of its context
+        for index in range(batch.chunk_count[0]):
+            start, stop = batch.starts[index : index + 2]
+            block, offset = np.divmod(np.arange(batch.positions[stop - 1] + 1), batch.block_size)
+            slots = batch.block_table[batch.rows[index], block] * batch.block_size + offset
+            self._chunks.append((slice(start, stop), torch.from_numpy(slots)))
+        self._residual = self._model.forward()
+
+    def project(self, picks: Sequence[int]) -> None:
+        self._logits: Tensor = self._model.logits(self._residual[list(picks)])
+
+    def sample(self, draws: Draws) -> Indices:
+        with np.errstate(over="ignore"):  # `uniform` wraps on purpose
+            return np.array([draw(*row, draws) for row in zip(self._logits, draws.settings, strict=True)])
+
+    def score(self, rows: Sequence[int], tokens: Sequence[int], top: int) -> list[Score]:
+        return [score(self._logits[row], token, top) for row, token in zip(rows, tokens, strict=True)]
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles[:, None].tensor_split(2, dim=-1)
+    first, second = x.tensor_split(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+def draw(logits: Tensor, setting: Any, draws: Draws) -> int:
+    if not logits.isfinite().all():
+        return NOT_FINITE
+    logits = _adjust(logits.double(), setting, draws)
+    if logits.max() == -math.inf:
+        return NOT_FINITE
+    if setting["temperature"] == 0:
+        return int(logits.argmax())
+
+    weights = ((logits - logits.max()) / setting["temperature"]).exp()
+    weights[weights < setting["min_p"]] = 0
+    if setting["top_k"]:
+        weights[logits < logits.topk(setting["top_k"]).values[-1]] = 0
+    nucleus = setting["top_p"] * weights.sum()
+    for attempt in itertools.count():
+        cumulative = weights.cumsum(0)
+        point = uniform(setting["key"], setting["position"], attempt) * cumulative[-1]
+        token = int(torch.searchsorted(cumulative, point, right=True))
+        weights[weights <= weights[token]] = 0
+        if weights.sum() < nucleus or not weights.any():
+            break
+    return token
+
+
+def _adjust(logits: Tensor, setting: Any, draws: Draws) -> Tensor:
+    biased = slice(setting["bias_start"], setting["bias_stop"])
+    logits.index_add_(0, torch.tensor(draws.bias_tokens[biased]), torch.tensor(draws.bias_values[biased]).double())
+    history = torch.tensor(draws.history[setting["history_start"] : setting["history_stop"]])
+    seen = (history.bincount(minlength=len(logits)) > 0) & logits.isfinite()
+    counts = history[setting["prompt_length"] :].bincount(minlength=len(logits))
+    penalized = torch.where(logits > 0, logits / setting["repetition_penalty"], logits * setting["repetition_penalty"])
+    penalized -= setting["frequency_penalty"] * counts + setting["presence_penalty"] * (counts > 0)
+    return torch.where(seen, penalized.clamp(-LARGEST_LOGIT, LARGEST_LOGIT), logits)
+
+
+def score(logits: Tensor, token: int, top: int) -> Score:
+    logprobs = logits.log_softmax(0)
+    best = logprobs.topk(top)
+    rank = int((logits > logits[token]).sum()) + 1
+    return Score(float(logprobs[token]), rank, best.indices.tolist(), best.values.tolist())

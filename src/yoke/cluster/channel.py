@@ -1,0 +1,29 @@
+"""Typed messages over a stream. Sending never blocks, so a stuck peer cannot stall the sender."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+
+from yoke.protocol import HEADER, frame
+
+
+class Channel:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: Any) -> None:
+        self._reader, self._writer = reader, writer
+        self._decoder = msgspec.msgpack.Decoder(incoming)
+
+    def send(self, message: msgspec.Struct) -> None:
+        if not self._writer.is_closing():  # `receive` tells of the loss
+            self._writer.write(frame(message))
+
+    async def receive(self) -> Any:
+        """The next message, or None once the stream has ended."""
+        try:
+            (length,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
+            return self._decoder.decode(await self._reader.readexactly(length))
+        except (asyncio.IncompleteReadError, OSError):
+            return None
+
+    def close(self) -> None:
+        self._writer.transport.abort()

@@ -1,0 +1,59 @@
+"""The state of one sequence."""
+
+from dataclasses import dataclass
+
+from yoke.core.blocks import block_key, root_key
+from yoke.core.messages import Add, Finish
+from yoke.sampling import Score
+
+
+@dataclass(slots=True)
+class Seat:
+    """What a request has on the workers. All of it can be given up and computed again."""
+
+    row: int
+    blocks: list[int]
+    admitted: int  # tokens that the admission carried
+    issued: int  # positions whose KV exists, or will once the steps in flight are done
+    published: int  # leading blocks that are in the prefix cache
+    blocks_sent: int = 0
+    steps: int = 0  # in flight
+    draws: int = 0  # tokens that those steps will bring
+    leaving: bool = False  # given up, and freed when the last of those steps retires
+
+
+class Request:
+    """What outlives any worker: the tokens so far, and how to go on."""
+
+    def __init__(self, add: Add, arrival: int) -> None:
+        self.id = add.request_id
+        self.sampler = add.sampler
+        self.priority = add.priority
+        self.rank = (add.priority, arrival)  # lower goes first, and is preempted last
+        self.tokens = list(add.prompt)
+        self.prompt_length = len(add.prompt)
+        self.limit = self.prompt_length + add.max_tokens
+        self.cached_tokens: int | None = None  # set at the first admission
+        # Collected over the prompt's chunks. None when they are not wanted, or have been delivered.
+        self.prompt_scores: list[Score] | None = None if add.sampler.prompt_logprobs is None else []
+        self.seat: Seat | None = None
+        self.ended = False
+        self._keys = [root_key(add.cache_salt)]
+
+    def key(self, index: int, block_size: int) -> bytes:
+        """The prefix cache's key for a block, all of whose tokens are known."""
+        while len(self._keys) < index + 2:
+            start = (len(self._keys) - 1) * block_size
+            self._keys.append(block_key(self._keys[-1], self.tokens[start : start + block_size]))
+        return self._keys[index + 1]
+
+    @property
+    def reusable(self) -> int:
+        """Positions that may come from the prefix cache: those whose logits nobody needs."""
+        return len(self.tokens) - 1 if self.prompt_scores is None else len(self.prompt_scores)
+
+    @property
+    def finish(self) -> Finish | None:
+        if len(self.tokens) > self.prompt_length and self.tokens[-1] in self.sampler.stop_tokens:
+            return "stop"
+        return "length" if len(self.tokens) == self.limit else None

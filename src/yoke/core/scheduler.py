@@ -1,0 +1,214 @@
+"""Decides what each step computes.
+
+There are no phases. A request has tokens that are known and positions that are computed, and a step
+closes some of the gap. Prefill, its chunks, prefix hits and decode are all that.
+
+    waiting --admit--> running --vacate--> leaving --its last step retires--> waiting, or gone
+
+Steps may be in flight while the next is scheduled, so a row and its blocks are freed only after the
+last step that uses them has retired.
+"""
+
+import bisect
+import itertools
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from yoke.config import EngineConfig
+from yoke.core.blocks import BlockPool
+from yoke.core.messages import Add, Capacity, Update
+from yoke.core.request import Request, Seat
+from yoke.protocol import NOT_FINITE, Admission, Chunk, StepResult
+
+_rank = attrgetter("rank")
+
+
+@dataclass(slots=True)
+class Flight:
+    """A step from when it is scheduled until it retires. `requests` and `chunks` run in parallel."""
+
+    admissions: list[Admission] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+    requests: list[Request] = field(default_factory=list)
+    tokens: int = 0
+
+
+class Scheduler:
+    def __init__(self, config: EngineConfig, capacity: Capacity) -> None:
+        self.pool = BlockPool(capacity.blocks)
+        self.requests: dict[int, Request] = {}
+        self.waiting: list[Request] = []  # both in order of rank
+        self.running: list[Request] = []
+        self.preemptions = 0
+        self._block_size = capacity.block_size
+        self._budget = config.max_num_batched_tokens
+        self._caching = config.enable_prefix_caching
+        self._rows = list(reversed(range(config.max_num_seqs)))
+        self._leaving = 0
+        self._arrivals = itertools.count()
+
+    def add(self, add: Add) -> None:
+        request = self.requests[add.request_id] = Request(add, next(self._arrivals))
+        bisect.insort(self.waiting, request, key=_rank)
+
+    def end(self, request_id: int) -> None:
+        """Forget a request, finished or not."""
+        request = self.requests.pop(request_id, None)
+        if request is None:
+            return
+        request.ended = True
+        if request.seat is None:
+            _remove(self.waiting, request)
+        elif not request.seat.leaving:
+            self._vacate(request)
+
+    def schedule(self) -> Flight | None:
+        """The next step, or None if nothing can be done until a step retires or a request arrives."""
+        flight = Flight()
+        turns = deque(self.running)
+        admitting = True
+        while flight.tokens < self._budget:
+            if admitting and self.waiting and (not turns or self.waiting[0].priority < turns[0].priority):
+                admitting = self._admit(self.waiting[0], flight)
+            elif turns:
+                admitting &= self._advance(turns.popleft(), flight)
+            else:
+                break
+        return flight if flight.chunks else None
+
+    def retire(self, flight: Flight, result: StepResult) -> list[Update]:
+        updates = []
+        for request, chunk in zip(flight.requests, flight.chunks, strict=True):
+            seat = request.seat
+            assert seat is not None
+            seat.steps -= 1
+            seat.draws -= chunk.sample
+            update = None if request.ended else self._accept(request, seat, chunk, result)
+            if seat.leaving and not seat.steps:
+                self._leaving -= 1
+                self._free(request, seat)
+            if update:
+                updates.append(update)
+                if update.finish:
+                    self.end(request.id)
+        return updates
+
+    def _admit(self, request: Request, flight: Flight) -> bool:
+        """Seat the first waiting request, with blocks for all its tokens. False if it has to wait."""
+        reusable = request.reusable // self._block_size if self._caching else 0
+        hits = self.pool.cached_prefix(request.key(index, self._block_size) for index in range(reusable))
+        if len(hits) < reusable and self._is_being_computed(request, len(hits)):
+            return False
+        count = self._blocks_for(len(request.tokens)) - len(hits)
+        while not self._rows or (blocks := self.pool.take(count, hits)) is None:
+            outranks = self.running and request.priority < self.running[-1].priority
+            if not (outranks and self._preempt()):
+                return False
+
+        cached = len(hits) * self._block_size
+        if request.cached_tokens is None:
+            request.cached_tokens = cached
+        row = self._rows.pop()
+        request.seat = Seat(row, blocks, admitted=len(request.tokens), issued=cached, published=len(hits))
+        _remove(self.waiting, request)
+        bisect.insort(self.running, request, key=_rank)
+        flight.admissions.append(Admission(row, request.tokens[:], request.prompt_length, request.sampler))
+        return self._advance(request, flight)
+
+    def _is_being_computed(self, request: Request, index: int) -> bool:
+        """Whether a running request is about to publish this block, as the first of `n` choices is."""
+        key, stop = request.key(index, self._block_size), (index + 1) * self._block_size
+        return any(
+            other.seat
+            and other.seat.published <= index
+            and stop <= other.prompt_length
+            and other.key(index, self._block_size) == key
+            for other in self.running
+        )
+
+    def _advance(self, request: Request, flight: Flight) -> bool:
+        """Give a running request its chunk of the step, if it needs one. False if blocks are short."""
+        seat = request.seat
+        if seat is None or seat.leaving:  # preempted earlier in this step
+            return False
+        known = len(request.tokens) + seat.draws
+        # The last token is drawn and never read, unless the request is only a prompt.
+        stop = min(known, max(request.limit - 1, request.prompt_length), seat.issued + self._budget - flight.tokens)
+        if stop <= seat.issued:
+            return True
+        if (missing := self._blocks_for(stop) - len(seat.blocks)) > 0:
+            while (blocks := self.pool.take(missing)) is None:
+                if not self._preempt() or request.seat is None:
+                    return False
+            seat.blocks += blocks
+
+        chunk = Chunk(
+            seat.row,
+            seat.issued,
+            stop,
+            tokens=request.tokens[max(seat.issued, seat.admitted) : stop],
+            blocks=seat.blocks[seat.blocks_sent :],
+            sample=stop == known < request.limit,
+            score_prompt=request.prompt_scores is not None and seat.issued < request.prompt_length - 1,
+        )
+        flight.chunks.append(chunk)
+        flight.requests.append(request)
+        flight.tokens += stop - seat.issued
+        seat.issued, seat.blocks_sent = stop, len(seat.blocks)
+        seat.steps += 1
+        seat.draws += chunk.sample
+        return True
+
+    def _accept(self, request: Request, seat: Seat, chunk: Chunk, result: StepResult) -> Update | None:
+        """Take in what a step computed for a request."""
+        prompt_scores = result.prompt_scores.get(chunk.row, [])
+        tokens = [result.tokens[chunk.row]] if chunk.sample else []
+        if NOT_FINITE in tokens or any(math.isnan(score.logprob) for score in prompt_scores):
+            error = "The model's logits are NaN or infinite. The checkpoint may be damaged."
+            return Update(request.id, [], finish="error", error=error)
+
+        while self._caching and (seat.published + 1) * self._block_size <= chunk.stop:
+            self.pool.publish(seat.blocks[seat.published], request.key(seat.published, self._block_size))
+            seat.published += 1
+        if request.prompt_scores is not None and chunk.score_prompt:
+            request.prompt_scores[chunk.start : chunk.stop] = prompt_scores
+        if not chunk.sample and chunk.stop < request.limit:
+            return None
+
+        request.tokens += tokens
+        prompt_scores_due, request.prompt_scores = request.prompt_scores, None
+        scores = [result.scores[chunk.row]] if chunk.row in result.scores else None
+        return Update(request.id, tokens, scores, prompt_scores_due, request.cached_tokens or 0, request.finish)
+
+    def _preempt(self) -> bool:
+        """Make room, at the cost of the last running request. False if the room comes only later."""
+        if not self._leaving:
+            self.preemptions += 1
+            self._vacate(self.running[-1])
+        return not self._leaving
+
+    def _vacate(self, request: Request) -> None:
+        seat = request.seat
+        assert seat is not None
+        _remove(self.running, request)
+        if seat.steps:
+            seat.leaving = True
+            self._leaving += 1
+        else:
+            self._free(request, seat)
+
+    def _free(self, request: Request, seat: Seat) -> None:
+        self.pool.release(seat.blocks)
+        self._rows.append(seat.row)
+        request.seat = None
+        if not request.ended:
+            bisect.insort(self.waiting, request, key=_rank)
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._block_size)
+
+
+def _remove(queue: list[Request], request: Request) -> None:
+    del queue[bisect.bisect_left(queue, request.rank, key=_rank)]

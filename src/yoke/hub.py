@@ -1,0 +1,80 @@
+"""From a model's name to the files that hold it."""
+
+from pathlib import Path
+
+from yoke.config import EngineConfig
+from yoke.errors import StartError
+from yoke.jsonfile import read_json
+from yoke.model_config import read_model_config
+
+# In order of preference: a repository often holds the same weights in several forms.
+_WEIGHT_ENTRIES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+]
+
+
+def locate(config: EngineConfig) -> Path:
+    """The model's folder, downloaded first if the name is a hub id."""
+    folder = Path(config.model).expanduser()
+    if folder.is_dir():
+        return folder.resolve()
+    if folder.exists():
+        raise StartError(f"{config.model} is a file. Name the folder that holds config.json.")
+    if config.model.startswith((".", "/", "~")):
+        raise StartError(f"The model folder {config.model} does not exist.")
+    try:
+        return _download(config)
+    except StartError:
+        raise
+    except Exception as error:  # the hub client also lets its HTTP library's errors through
+        cause = " ".join(str(error).split())
+        raise StartError(f"{config.model} is not a folder, and the hub did not supply it: {cause}") from None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The one set of files that holds the weights."""
+    for entry in _WEIGHT_ENTRIES:
+        if (folder / entry).exists():
+            return [folder / name for name in _listed(folder / entry)]
+    raise StartError(f"{folder} has no weights. It needs one of {', '.join(_WEIGHT_ENTRIES)}.")
+
+
+def _listed(entry: Path) -> list[str]:
+    if entry.suffix != ".json":
+        return [entry.name]
+    shards = read_json(entry).get("weight_map")
+    if not isinstance(shards, dict):
+        raise StartError(f"{entry} has no weight_map.")
+    return sorted({str(name) for name in shards.values()})
+
+
+def _download(config: EngineConfig) -> Path:
+    from huggingface_hub import snapshot_download
+
+    def fetch(names: list[str], revision: str | None) -> Path:
+        return Path(
+            snapshot_download(config.model, revision=revision, cache_dir=config.download_dir, allow_patterns=names)
+        )
+
+    folder = fetch(_SMALL_FILES, config.revision)
+    read_model_config(folder)  # refuse an unsupported model before its weights are downloaded
+    commit = folder.name
+    for entry in _WEIGHT_ENTRIES:
+        if (folder / entry).exists() or (fetch([entry], commit) / entry).exists():
+            if missing := [name for name in _listed(folder / entry) if not (folder / name).exists()]:
+                fetch(missing, commit)
+            break
+    return folder

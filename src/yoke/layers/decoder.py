@@ -1,0 +1,54 @@
+"""The frame that every family fills in: an embedding, a stack of blocks, a norm and a head."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from yoke.backends.base import Rows
+from yoke.layers.context import Context
+from yoke.layers.rope import rotation_table
+from yoke.layers.vocabulary import Vocabulary
+
+Layer = Callable[[Rows], Rows]
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """How to build each part of a model. A rank builds only the parts that it holds."""
+
+    vocabulary: Vocabulary
+    block: Callable[[int], Layer]
+    final_norm: Callable[[], Layer]
+
+
+class Decoder:
+    def __init__(self, context: Context, blueprint: Blueprint, progress: Callable[[int], None]) -> None:
+        self._context, self._vocabulary = context, blueprint.vocabulary
+        layers = context.shard.layers
+        self._vocabulary.load_embedding()
+        self._blocks: list[Layer] = []
+        for index in range(layers.start, layers.stop):
+            self._blocks.append(blueprint.block(index))
+            progress(len(self._blocks))
+        self._final_norm = blueprint.final_norm()
+        self._vocabulary.load_head()
+
+    @property
+    def token_bytes(self) -> int:
+        """Bytes of cache that a token takes."""
+        return sum(layer.token_bytes for layer in self._context.cached)
+
+    def allocate(self, blocks: int, block_size: int, max_model_len: int) -> None:
+        config, rotation = self._context.config, None
+        if config.rope:
+            rotation = self._context.backend.vector(rotation_table(config.rope, config.head_size, max_model_len))
+        for layer in self._context.cached:
+            layer.allocate(blocks, block_size, rotation)
+
+    def forward(self) -> Rows:
+        x = self._vocabulary.embed()
+        for block in self._blocks:
+            x = block(x)
+        return x
+
+    def logits(self, x: Rows) -> Rows:
+        return self._vocabulary.head(self._final_norm(x))

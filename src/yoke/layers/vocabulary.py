@@ -1,0 +1,51 @@
+"""The embedding and the LM head, split by tokens. When they are tied, they share one matrix."""
+
+from functools import cached_property
+
+import torch
+
+from yoke.backends.base import Rows, Vector
+from yoke.layers.context import Context
+from yoke.layers.linear import Axis, Linear, Projection
+
+
+class Vocabulary:
+    """Loads each end when it is first asked for, since a stage of a pipeline may need neither."""
+
+    def __init__(self, context: Context, *, embedding: str, head: str, positions: str | None = None) -> None:
+        self._context = context
+        self._embedding_name, self._head_name, self._positions_name = embedding, head, positions
+
+    def load_embedding(self) -> None:
+        context, name = self._context, self._positions_name
+        self._table = self._embedding.matrix
+        self._positions: Vector | None = None
+        if name:
+            shape = (context.config.max_positions, context.config.width)
+            self._positions = context.backend.vector(context.checkpoint.read(f"{name}.weight", shape))
+
+    def load_head(self) -> None:
+        self.head = self._embedding if self._is_tied() else self._load(self._head_name)
+
+    def embed(self) -> Rows:
+        return self._context.backend.embed(self._table, self._context.shard.vocab, self._positions)
+
+    @cached_property
+    def _embedding(self) -> Linear:
+        return self._load(self._embedding_name)
+
+    def _load(self, name: str) -> Linear:
+        config = self._context.config
+        tokens = Axis(config.vocab_size, self._context.shard.vocab)
+        return Linear(self._context, Axis.whole(config.width), [(Projection(name), tokens)])
+
+    def _is_tied(self) -> bool:
+        """As in transformers, a stored head that differs from the embedding outranks the config."""
+        config, checkpoint = self._context.config, self._context.checkpoint
+        if not config.tied_embeddings or f"{self._head_name}.weight" not in checkpoint:
+            return config.tied_embeddings
+        head, embedding = (
+            checkpoint.read(f"{name}.weight", (config.vocab_size, config.width), self._context.shard.vocab)
+            for name in (self._head_name, self._embedding_name)
+        )
+        return torch.equal(head, embedding)

@@ -1,0 +1,103 @@
+"""All that passes between the core and a worker, and how it is framed. Nothing is pickled.
+
+    Load ->      <- Loading ... Loaded
+    Allocate ->  <- Ready
+    Step ->      <- StepResult          (any number, in order, several in flight)
+
+A worker may answer anything with `Failed`, and then exits.
+"""
+
+import struct
+
+import msgspec
+
+from yoke.config import EngineConfig
+from yoke.model_config import ModelConfig
+from yoke.sampling import Sampler, Score
+from yoke.shard import Shard
+
+
+class Load(msgspec.Struct, tag=True):
+    config: EngineConfig
+    model: ModelConfig
+    folder: str
+    shard: Shard
+    threads: int
+
+
+class Loading(msgspec.Struct, tag=True):
+    layers: int  # loaded so far
+
+
+class Loaded(msgspec.Struct, tag=True):
+    free_bytes: int
+    token_bytes: int  # of KV, over this worker's layers
+    unread: list[str]  # tensors of the checkpoint that this worker did not need
+
+
+class Allocate(msgspec.Struct, tag=True):
+    blocks: int
+    max_model_len: int
+
+
+class Ready(msgspec.Struct, tag=True):
+    backend: str  # a description, for the log
+
+
+class Failed(msgspec.Struct, tag=True):
+    cause: str
+
+
+class Admission(msgspec.Struct, array_like=True):
+    """A request takes a row, and keeps it until it ends or is preempted."""
+
+    row: int
+    tokens: list[int]  # the prompt, and any output from before a preemption
+    prompt_length: int
+    sampler: Sampler
+
+
+class Chunk(msgspec.Struct, array_like=True, gc=False):
+    """Compute the KV of a row's positions [start, stop)."""
+
+    row: int
+    start: int
+    stop: int
+    # Tokens since the admission, ending at `stop`. Empty when the worker drew the token itself, in a
+    # step whose result the core has not seen yet.
+    tokens: list[int]
+    blocks: list[int]  # appended to the row's blocks
+    sample: bool  # draw the token at `stop`
+    score_prompt: bool  # score the prompt tokens that these positions predict
+
+
+class Step(msgspec.Struct, tag=True):
+    """Changes only. A step with no chunks is valid."""
+
+    epoch: int  # counts the workers' starts
+    number: int
+    admissions: list[Admission] = []
+    chunks: list[Chunk] = []
+
+
+NOT_FINITE = -1  # drawn in place of a token when the logits hold NaN or infinity
+
+
+class StepResult(msgspec.Struct, tag=True):
+    epoch: int
+    number: int
+    tokens: dict[int, int] = {}  # by row, for the chunks that sample
+    scores: dict[int, Score] = {}
+    prompt_scores: dict[int, list[Score]] = {}
+
+
+Command = Load | Allocate | Step
+Report = Loading | Loaded | Ready | Failed | StepResult
+
+HEADER = struct.Struct("<I")  # the length of the MessagePack body that follows
+_encoder = msgspec.msgpack.Encoder()
+
+
+def frame(message: msgspec.Struct) -> bytes:
+    body = _encoder.encode(message)
+    return HEADER.pack(len(body)) + body
