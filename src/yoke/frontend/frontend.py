@@ -1,0 +1,114 @@
+"""Starts the engine, and joins the requests that go into it with the updates that come out."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import fields, replace
+from difflib import get_close_matches
+from functools import cached_property
+from typing import Any
+
+from yoke.config import EngineConfig
+from yoke.core.engine import Engine
+from yoke.core.messages import Abort, Health, Update
+from yoke.errors import StartError
+from yoke.frontend.chat import ChatTemplate
+from yoke.frontend.choice import Choice
+from yoke.frontend.defaults import read_defaults
+from yoke.frontend.generation import Generation
+from yoke.frontend.tokenizer import Tokenizer, load_pretrained
+from yoke.frontend.validator import Validator
+from yoke.hub import locate
+from yoke.log import show_logs
+from yoke.model_config import read_model_config
+
+
+class Frontend:
+    """`start`, `apply` and `abort` belong to one thread at a time. The rest is safe in any."""
+
+    def __init__(self, config: EngineConfig, deliver: Callable[[list[Update]], None]) -> None:
+        """Returns while the workers still load. `deliver` must get each step's updates to `apply`."""
+        show_logs()
+        self.config = config
+        self._folder = folder = locate(config)
+        self._model = read_model_config(folder)
+        self._open: dict[int, tuple[Generation, Choice]] = {}
+        self._started = False
+        defaults = read_defaults(folder, config.generation_config)
+        self.engine = Engine(config, self._model, folder, deliver)
+        try:
+            pretrained = load_pretrained(folder)
+            self.tokenizer = Tokenizer(pretrained)
+            self.chat = ChatTemplate(pretrained, config.chat_template)
+        except BaseException:
+            self.engine.close()
+            raise
+        self.defaults = replace(
+            defaults, eos_tokens=defaults.eos_tokens | ({pretrained.eos_token_id} - {None})
+        )
+
+    def wait_ready(self) -> None:
+        """Blocks until requests can be validated and run. If it raises, the engine is closed."""
+        try:
+            capacity = self.engine.wait_ready()
+        except BaseException:
+            self.engine.close()
+            raise
+        self.validator = Validator(
+            self.tokenizer,
+            self.defaults,
+            self._model.vocab_size,
+            capacity.max_model_len,
+            self.config.max_logprobs,
+        )
+        self._started = True
+
+    @property
+    def health(self) -> Health:
+        """The engine's health, except that it is not ready before `wait_ready` has returned."""
+        health = self.engine.health
+        return health if self._started or health in ("failed", "closed") else "starting"
+
+    @cached_property
+    def public_tokenizer(self) -> Any:
+        """A second copy for users, since calling transformers' object can turn on truncation in it."""
+        return load_pretrained(self._folder)
+
+    def start(self, generations: Iterable[Generation]) -> None:
+        added = {
+            choice.id: (generation, choice) for generation in generations for choice in generation.choices
+        }
+        self._open |= added
+        self.engine.send([choice.message() for _, choice in added.values()])
+
+    def apply(self, updates: list[Update]) -> None:
+        for update in updates:
+            entry = self._open.get(update.request_id)
+            if entry is None:  # it was on its way when the choice was aborted
+                continue
+            generation, choice = entry
+            generation.advance(choice, update)
+            if generation.error:
+                self.abort([generation])
+            elif choice.finish_reason:
+                del self._open[choice.id]
+                if not update.finish:  # a stop string, which the core cannot see
+                    self.engine.send([Abort(choice.id)])
+
+    def abort(self, generations: Iterable[Generation]) -> None:
+        """Free whatever the generations still hold in the core. It does nothing to finished ones."""
+        messages: list[Abort] = []
+        for generation in generations:
+            messages += [Abort(choice.id) for choice in generation.choices if self._open.pop(choice.id, None)]
+            generation.end()
+        if messages:
+            self.engine.send(messages)
+
+
+def engine_config(model: object, settings: dict[str, Any]) -> EngineConfig:
+    """The arguments of `LLM` and `AsyncLLM`."""
+    known = [entry.name for entry in fields(EngineConfig)]
+    for name in settings:
+        if name not in known:
+            close = get_close_matches(name, known, n=1)
+            hint = f"Did you mean {close[0]}?" if close else f"The settings are {', '.join(known)}."
+            raise StartError(f"{name} is not a setting of Yoke. {hint}")
+    return EngineConfig(model=str(model), **settings)

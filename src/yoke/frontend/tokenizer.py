@@ -1,0 +1,89 @@
+"""A checkpoint's tokenizer, loaded without importing torch."""
+
+from collections.abc import Callable
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from yoke.errors import StartError
+from yoke.jsonfile import read_json
+
+# Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards, in order.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+def load_pretrained(folder: Path) -> Any:
+    """The tokenizer as transformers' object. Code that the checkpoint names is never run."""
+    import transformers  # a second of imports, best spent while the workers start
+
+    loader: Any
+    if (folder / "tokenizer.json").exists():
+        loader = transformers.PreTrainedTokenizerFast
+    elif any((folder / name).exists() for name in ("vocab.json", "tokenizer.model")):
+        loader = transformers.AutoTokenizer  # converts the older formats, but imports torch
+    else:
+        raise StartError(f"{folder} has no tokenizer. Copy the model's tokenizer.json into it.")
+    try:
+        pretrained = loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        raise StartError(f"Cannot load the tokenizer in {folder}: {error}") from None
+
+    # Some checkpoints, GPT-2 among them, name these tokens only in the model's config.
+    config = read_json(folder / "config.json")
+    for name in ("bos_token", "eos_token"):
+        token = config.get(f"{name}_id")
+        if getattr(pretrained, name) is None and token in range(len(pretrained)):
+            setattr(pretrained, name, pretrained.convert_ids_to_tokens(token))
+    return pretrained
+
+
+class Tokenizer:
+    """Safe to use from several threads."""
+
+    def __init__(self, pretrained: Any) -> None:
+        self._backend = backend = pretrained.backend_tokenizer
+        backend.no_truncation()  # tokenizer.json may have been saved with either turned on
+        backend.no_padding()
+        self._special = {
+            token for token, added in backend.get_added_tokens_decoder().items() if added.special
+        }
+        self.token_bytes: Callable[[int], bytes] = cache(self._token_bytes)
+        self._plain_bytes: Callable[[int], bytes] = cache(
+            lambda token: b"" if token in self._special else self.token_bytes(token)
+        )
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, the batch call releases the GIL.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        return ids
+
+    def decode(self, tokens: list[int]) -> str:
+        """The text of a whole prompt."""
+        text: str = self._backend.decode(tokens, skip_special_tokens=False)
+        return text
+
+    def spelling(self, skip_special_tokens: bool) -> Callable[[int], bytes]:
+        """Gives the bytes that a token adds to a reply."""
+        return self._plain_bytes if skip_special_tokens else self.token_bytes
+
+    @cached_property
+    def longest_token(self) -> int:
+        """No token covers more characters than this."""
+        return max(map(len, self._backend.get_vocab()))
+
+    def _token_bytes(self, token: int) -> bytes:
+        piece, decoder = self._backend.id_to_token(token), self._backend.decoder
+        if piece is None:  # models pad their vocabulary beyond the tokenizer's
+            return b""
+        # SentencePiece decoders drop the space before the first token, so another goes first.
+        text: str = decoder.decode(["a", piece])[1:] if decoder else f" {piece}"
+        if "\ufffd" not in text or "\ufffd" in piece:
+            return text.encode()
+        # The token is part of a character, and the decoder has lost its bytes.
+        if piece.startswith("<0x"):
+            return bytes.fromhex(piece[3:-1])
+        return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
