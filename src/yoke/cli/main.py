@@ -1,0 +1,40 @@
+"""The entry point. Subcommands import their heavy parts only when they run, which keeps `--help` quick."""
+
+import argparse
+import resource
+import sys
+
+from yoke import __version__
+from yoke.cli import bench, serve
+from yoke.errors import YokeError
+
+_MOST_FILES = 65536
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="yoke", description="An LLM inference and serving engine.")
+    parser.add_argument("--version", action="version", version=f"yoke {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    serve.register(commands.add_parser("serve", help="serve a model over OpenAI's API"))
+    bench.register(commands.add_parser("bench", help="measure latency, throughput or a running server"))
+    return parser
+
+
+def main() -> int:
+    arguments = build_parser().parse_args()
+    _allow_many_connections()
+    try:
+        arguments.run(arguments)
+    except YokeError as error:
+        print(f"yoke: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _allow_many_connections() -> None:
+    """Each stream is an open file, and the usual soft limit is 1024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -1,0 +1,108 @@
+"""What the replies of both kinds of completion share: the envelope, usage and server-sent events."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+from uuid import uuid4
+
+import msgspec
+
+from yoke.errors import RequestError
+from yoke.frontend import limits
+from yoke.frontend.choice import Delta
+from yoke.frontend.generation import Generation
+from yoke.frontend.tokenizer import Tokenizer
+from yoke.frontend.validator import Request
+from yoke.server.body import CommonOptions
+
+Json = dict[str, Any]
+
+_encode = msgspec.json.Encoder().encode
+
+
+def event(payload: bytes) -> bytes:
+    return b"data: %b\n\n" % payload
+
+
+class Reply(ABC):
+    """Valid requests, and how to write their results. Whole or streamed, a choice is written from deltas."""
+
+    ID_PREFIX: ClassVar[str]
+    WHOLE_OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    def __init__(
+        self, requests: Sequence[Request], options: CommonOptions, model: str, tokenizer: Tokenizer
+    ) -> None:
+        self.requests = requests
+        self.stream = options.stream
+        self._options = options
+        self._params = requests[0].params
+        self._tokenizer = tokenizer
+        self._prompt_tokens = sum(len(request.tokens) for request in requests)
+        self._completion_tokens = 0
+        self._envelope = {
+            "id": f"{self.ID_PREFIX}-{uuid4().hex}",
+            "object": self.CHUNK_OBJECT if self.stream else self.WHOLE_OBJECT,
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    def whole(self, generation: Generation, deltas: list[Delta]) -> bytes:
+        self._completion_tokens = sum(len(delta.tokens) for delta in deltas)
+        choices = [self._choice(generation, delta) for delta in deltas]
+        usage = self._usage(generation)
+        return _encode({**self._envelope, "choices": choices, "usage": usage, **self._opening(generation)})
+
+    def events(self, generation: Generation, deltas: list[Delta]) -> bytes:
+        events = []
+        for delta in deltas:
+            self._completion_tokens += len(delta.tokens)
+            chunk = {**self._envelope, "choices": [self._choice(generation, delta)]}
+            if delta.first and not delta.index:
+                chunk |= self._opening(generation)
+            if self._options.stream_options.continuous_usage_stats:
+                chunk["usage"] = self._usage(generation)
+            events.append(event(_encode(chunk)))
+        return b"".join(events)
+
+    def usage_event(self, generation: Generation) -> bytes:
+        if not self._options.stream_options.include_usage:
+            return b""
+        return event(_encode({**self._envelope, "choices": [], "usage": self._usage(generation)}))
+
+    @abstractmethod
+    def _choice(self, generation: Generation, delta: Delta) -> Json: ...
+
+    def _opening(self, generation: Generation) -> Json:
+        """Fields that are sent once, beside the choices."""
+        return {}
+
+    def _usage(self, generation: Generation) -> Json:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(generation.cached_tokens.values())},
+        }
+
+    def _token_name(self, token: int) -> str:
+        """A token in logprobs. Parts of characters are spelt in bytes, which keeps their names distinct."""
+        if self._options.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        data = self._tokenizer.token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _limit_echo(self, copies: int) -> None:
+        """A small request could otherwise ask for gigabytes of its own prompt."""
+        echoed = self._prompt_tokens * copies * (1 + (self._params.prompt_logprobs or 0))
+        if echoed > limits.MAX_ECHOED_TOKENS:
+            raise RequestError(
+                f"The reply would repeat {echoed} prompt tokens, counting each choice and each alternative; "
+                f"the limit is {limits.MAX_ECHOED_TOKENS}.",
+                "prompt",
+            )
