@@ -9,7 +9,9 @@ from yoke.errors import StartError
 def setting(
     default: Any, help: str, *, choices: tuple[str, ...] = (), minimum: int | None = None, short: str = ""
 ) -> Any:
-    return field(default=default, metadata={"help": help, "choices": choices, "minimum": minimum, "short": short})
+    return field(
+        default=default, metadata={"help": help, "choices": choices, "minimum": minimum, "short": short}
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +31,9 @@ class EngineConfig:
     )
     max_num_seqs: int = setting(256, "most sequences that run at once", minimum=1)
     max_num_batched_tokens: int = setting(512, "most tokens in a step; longer prompts are chunked", minimum=1)
-    max_num_queued_reqs: int = setting(4096, "most unfinished sequences; the server answers 503 above it", minimum=1)
+    max_num_queued_reqs: int = setting(
+        4096, "most unfinished sequences; the server answers 503 above it", minimum=1
+    )
     block_size: int = setting(64, "tokens in a block of the KV cache, a multiple of 16", minimum=16)
     kv_cache_memory_bytes: int | None = setting(None, "exact size of the KV cache on each device", minimum=1)
     num_gpu_blocks_override: int | None = setting(None, "exact number of blocks in the KV cache", minimum=1)
@@ -46,7 +50,9 @@ class EngineConfig:
         for entry in fields(self):
             value, rules = getattr(self, entry.name), entry.metadata
             if rules["choices"] and value not in rules["choices"]:
-                raise StartError(f"{flag(entry.name)} must be one of {', '.join(rules['choices'])}, not {value!r}.")
+                raise StartError(
+                    f"{flag(entry.name)} must be one of {', '.join(rules['choices'])}, not {value!r}."
+                )
             if rules["minimum"] is None or value is None:
                 continue
             if not isinstance(value, int) or value < rules["minimum"]:

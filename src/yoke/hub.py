@@ -66,7 +66,9 @@ def _download(config: EngineConfig) -> Path:
 
     def fetch(names: list[str], revision: str | None) -> Path:
         return Path(
-            snapshot_download(config.model, revision=revision, cache_dir=config.download_dir, allow_patterns=names)
+            snapshot_download(
+                config.model, revision=revision, cache_dir=config.download_dir, allow_patterns=names
+            )
         )
 
     folder = fetch(_SMALL_FILES, config.revision)

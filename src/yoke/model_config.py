@@ -54,7 +54,9 @@ def read_model_config(folder: Path) -> ModelConfig:
     raw = {key: value for key, value in read_json(path).items() if value is not None}
     model_type = str(raw.get("model_type"))
     if model_type not in _READERS:
-        raise StartError(f"{path}: model_type {model_type!r} is not supported. Yoke runs {', '.join(_READERS)}.")
+        raise StartError(
+            f"{path}: model_type {model_type!r} is not supported. Yoke runs {', '.join(_READERS)}."
+        )
     try:
         _refuse_unsupported(raw)
         config = msgspec.convert(_READERS[model_type](raw), ModelConfig)
@@ -63,9 +65,13 @@ def read_model_config(folder: Path) -> ModelConfig:
     except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
         raise StartError(f"{path}: {error}") from None
     if config.head_size % 16 or config.head_size > MAX_HEAD_SIZE:
-        raise StartError(f"{path}: the head size is {config.head_size}, not a multiple of 16 up to {MAX_HEAD_SIZE}.")
+        raise StartError(
+            f"{path}: the head size is {config.head_size}, not a multiple of 16 up to {MAX_HEAD_SIZE}."
+        )
     if config.heads % config.kv_heads:
-        raise StartError(f"{path}: {config.heads} query heads cannot share {config.kv_heads} KV heads evenly.")
+        raise StartError(
+            f"{path}: {config.heads} query heads cannot share {config.kv_heads} KV heads evenly."
+        )
     return config
 
 

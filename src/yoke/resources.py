@@ -39,7 +39,9 @@ def core_quota() -> float:
     """How many cores' worth of time the cgroups allow."""
     quota = math.inf
     for group in _groups("cpu"):
-        limit = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        limit = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(
+            group / "cpu.cfs_period_us"
+        )
         if limit and limit[0].isdigit():
             quota = min(quota, int(limit[0]) / int(limit[1]))
     return quota

@@ -48,7 +48,9 @@ class Backend(ABC):
     # Weights. The tensors may be views of a mapped file, so a back end copies what it keeps.
 
     @abstractmethod
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False) -> Matrix:
+    def matrix(
+        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False
+    ) -> Matrix:
         """`weight` is [outputs, inputs]. If `gated`, its first half is the gates of its second half."""
 
     @abstractmethod

@@ -141,11 +141,15 @@ def draw(logits: Tensor, setting: Any, draws: Draws) -> int:
 
 def _adjust(logits: Tensor, setting: Any, draws: Draws) -> Tensor:
     biased = slice(setting["bias_start"], setting["bias_stop"])
-    logits.index_add_(0, torch.tensor(draws.bias_tokens[biased]), torch.tensor(draws.bias_values[biased]).double())
+    logits.index_add_(
+        0, torch.tensor(draws.bias_tokens[biased]), torch.tensor(draws.bias_values[biased]).double()
+    )
     history = torch.tensor(draws.history[setting["history_start"] : setting["history_stop"]])
     seen = (history.bincount(minlength=len(logits)) > 0) & logits.isfinite()
     counts = history[setting["prompt_length"] :].bincount(minlength=len(logits))
-    penalized = torch.where(logits > 0, logits / setting["repetition_penalty"], logits * setting["repetition_penalty"])
+    penalized = torch.where(
+        logits > 0, logits / setting["repetition_penalty"], logits * setting["repetition_penalty"]
+    )
     penalized -= setting["frequency_penalty"] * counts + setting["presence_penalty"] * (counts > 0)
     return torch.where(seen, penalized.clamp(-LARGEST_LOGIT, LARGEST_LOGIT), logits)
 

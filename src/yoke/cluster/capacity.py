@@ -19,7 +19,9 @@ def check_context(config: EngineConfig, model: ModelConfig) -> int:
     return config.max_model_len or model.max_positions
 
 
-def size_cache(config: EngineConfig, model: ModelConfig, devices: Sequence[tuple[int, int]]) -> tuple[int, int]:
+def size_cache(
+    config: EngineConfig, model: ModelConfig, devices: Sequence[tuple[int, int]]
+) -> tuple[int, int]:
     """The number of blocks and the context, given each device's free bytes and its KV bytes a token.
 
     One request of the full context always fits, which is why every request ends.
@@ -47,5 +49,7 @@ def size_cache(config: EngineConfig, model: ModelConfig, devices: Sequence[tuple
     if not blocks:
         raise StartError(f"The KV cache has no room for one block of {config.block_size} tokens: {remedy}.")
     if config.max_model_len and tokens < wanted:
-        raise StartError(f"--max-model-len is {wanted}, but the KV cache holds {tokens} tokens. Lower it, or {remedy}.")
+        raise StartError(
+            f"--max-model-len is {wanted}, but the KV cache holds {tokens} tokens. Lower it, or {remedy}."
+        )
     return blocks, min(wanted, tokens)

@@ -24,7 +24,11 @@ Expected = TypeVar("Expected", bound=Report)
 
 class Group:
     def __init__(
-        self, config: EngineConfig, model: ModelConfig, folder: Path, hear: Callable[[StepResult | Failed], None]
+        self,
+        config: EngineConfig,
+        model: ModelConfig,
+        folder: Path,
+        hear: Callable[[StepResult | Failed], None],
     ) -> None:
         self._config, self._model, self._folder, self._hear = config, model, folder, hear
         self._reports: asyncio.Queue[Report] = asyncio.Queue()
@@ -37,11 +41,15 @@ class Group:
         self._worker = await WorkerProcess.start(self._route)
         sizes = (model.layers, model.heads, model.kv_heads, model.mlp_width, model.vocab_size)
         threads = math.ceil(min(len(resources.cores()), resources.core_quota()))
-        self._worker.send(Load(config, model, str(self._folder), Shard(*(Span(0, n) for n in sizes)), threads))
+        self._worker.send(
+            Load(config, model, str(self._folder), Shard(*(Span(0, n) for n in sizes)), threads)
+        )
         with tqdm(total=model.layers, desc="Loading weights", unit="layer", disable=None) as self._bar:
             loaded = await self._expect(Loaded)
         if loaded.unread:
-            raise StartError(f"The checkpoint has tensors that the model does not use: {', '.join(loaded.unread[:5])}.")
+            raise StartError(
+                f"The checkpoint has tensors that the model does not use: {', '.join(loaded.unread[:5])}."
+            )
         allocate = Allocate(*size_cache(config, model, [(loaded.free_bytes, loaded.token_bytes)]))
         if allocate.max_model_len < wanted:
             logger.warning("The context is reduced from %d to %d tokens", wanted, allocate.max_model_len)

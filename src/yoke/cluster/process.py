@@ -14,7 +14,9 @@ from yoke.protocol import Command, Failed, Report
 class WorkerProcess:
     """Started by exec, so the user's script needs no `__main__` guard and nothing is forked."""
 
-    def __init__(self, process: subprocess.Popen[bytes], channel: Channel, hear: Callable[[Report], None]) -> None:
+    def __init__(
+        self, process: subprocess.Popen[bytes], channel: Channel, hear: Callable[[Report], None]
+    ) -> None:
         self._process, self._channel = process, channel
         self._listener = asyncio.create_task(self._listen(hear))
 
@@ -46,5 +48,7 @@ class WorkerProcess:
         while report := await self._channel.receive():
             hear(report)
         status = self._process.wait()
-        ending = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        ending = (
+            f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        )
         hear(Failed(f"The worker (pid {self._process.pid}) {ending}."))

@@ -81,4 +81,6 @@ class Engine:
         self._refuse(self._steps.open_requests())
 
     def _refuse(self, request_ids: list[int]) -> None:
-        self._deliver([Update(request_id, [], finish="error", error=self._ended) for request_id in request_ids])
+        self._deliver(
+            [Update(request_id, [], finish="error", error=self._ended) for request_id in request_ids]
+        )

@@ -135,7 +135,9 @@ class Scheduler:
             return False
         known = len(request.tokens) + seat.draws
         # The last token is drawn and never read, unless the request is only a prompt.
-        stop = min(known, max(request.limit - 1, request.prompt_length), seat.issued + self._budget - flight.tokens)
+        stop = min(
+            known, max(request.limit - 1, request.prompt_length), seat.issued + self._budget - flight.tokens
+        )
         if stop <= seat.issued:
             return True
         if (missing := self._blocks_for(stop) - len(seat.blocks)) > 0:
@@ -180,7 +182,9 @@ class Scheduler:
         request.tokens += tokens
         prompt_scores_due, request.prompt_scores = request.prompt_scores, None
         scores = [result.scores[chunk.row]] if chunk.row in result.scores else None
-        return Update(request.id, tokens, scores, prompt_scores_due, request.cached_tokens or 0, request.finish)
+        return Update(
+            request.id, tokens, scores, prompt_scores_due, request.cached_tokens or 0, request.finish
+        )
 
     def _preempt(self) -> bool:
         """Make room, at the cost of the last running request. False if the room comes only later."""

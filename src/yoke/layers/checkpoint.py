@@ -38,7 +38,9 @@ class Checkpoint:
         with _open(self._files[name]) as tensors:
             tensor: torch.Tensor = tensors[name]()
         if tensor.shape != shape:
-            raise StartError(f"{name} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}.")
+            raise StartError(
+                f"{name} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}."
+            )
         if tensor.dtype not in _FLOATS:
             raise StartError(f"{name} is stored as {tensor.dtype}, which is not supported.")
         return tensor[tuple(slice(span.start, span.stop) for span in spans)]

@@ -40,7 +40,9 @@ class Decoder:
     def allocate(self, blocks: int, block_size: int, max_model_len: int) -> None:
         config, rotation = self._context.config, None
         if config.rope:
-            rotation = self._context.backend.vector(rotation_table(config.rope, config.head_size, max_model_len))
+            rotation = self._context.backend.vector(
+                rotation_table(config.rope, config.head_size, max_model_len)
+            )
         for layer in self._context.cached:
             layer.allocate(blocks, block_size, rotation)
 

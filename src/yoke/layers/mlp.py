@@ -8,7 +8,9 @@ from yoke.layers.linear import Axis, Linear, Projection
 class MLP:
     """down(activation(up(x))), or with a gate, down(activation(gate(x)) * up(x))."""
 
-    def __init__(self, context: Context, *, up: Projection, down: Projection, gate: Projection | None = None) -> None:
+    def __init__(
+        self, context: Context, *, up: Projection, down: Projection, gate: Projection | None = None
+    ) -> None:
         width, hidden = Axis.whole(context.config.width), Axis(context.config.mlp_width, context.shard.mlp)
         parts = [(gate, hidden), (up, hidden)] if gate else [(up, hidden)]
         self._up = Linear(context, width, parts, gated=gate is not None)

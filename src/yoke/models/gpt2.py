@@ -18,7 +18,9 @@ class Block:
     def __init__(self, context: Context, name: str) -> None:
         query, key, value = (conv1d(f"{name}.attn.c_attn", index=index, stacked=3) for index in range(3))
         self.attention_norm = LayerNorm(context, f"{name}.ln_1")
-        self.attention = Attention(context, query=query, key=key, value=value, output=conv1d(f"{name}.attn.c_proj"))
+        self.attention = Attention(
+            context, query=query, key=key, value=value, output=conv1d(f"{name}.attn.c_proj")
+        )
         self.mlp_norm = LayerNorm(context, f"{name}.ln_2")
         self.mlp = MLP(context, up=conv1d(f"{name}.mlp.c_fc"), down=conv1d(f"{name}.mlp.c_proj"))
 

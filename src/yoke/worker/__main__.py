@@ -28,7 +28,7 @@ def open_backend(load: Load) -> Backend:
         return ReferenceBackend()
     from yoke.backends.cpu.backend import CpuBackend
 
-    return CpuBackend(load.threads)
+    return CpuBackend(load.model, load.threads)
 
 
 def serve(link: Link) -> None:

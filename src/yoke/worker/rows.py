@@ -19,7 +19,9 @@ class Row:
         self.tokens = array("q", admission.tokens)
         self.prompt_length = admission.prompt_length
         self.block_count = 0
-        self.penalized = bool(sampler.repetition_penalty != 1 or sampler.frequency_penalty or sampler.presence_penalty)
+        self.penalized = bool(
+            sampler.repetition_penalty != 1 or sampler.frequency_penalty or sampler.presence_penalty
+        )
         self.key = int.from_bytes(hashlib.sha256(f"{sampler.seed}/{sampler.choice}".encode()).digest()[:8])
 
 
@@ -51,7 +53,9 @@ class RowTable:
                 row.tokens[chunk.stop - len(chunk.tokens) :] = array("q", chunk.tokens)
             if chunk.blocks:
                 _check("block", chunk.blocks, self._blocks)
-                batch.block_table[chunk.row, row.block_count : row.block_count + len(chunk.blocks)] = chunk.blocks
+                batch.block_table[chunk.row, row.block_count : row.block_count + len(chunk.blocks)] = (
+                    chunk.blocks
+                )
                 row.block_count += len(chunk.blocks)
             limit = min(len(row.tokens), row.block_count * batch.block_size, self._max_model_len)
             if not 0 <= chunk.start < chunk.stop <= limit:
@@ -88,7 +92,9 @@ class RowTable:
                     *(sampler.min_p, sampler.top_p),
                 )
             )
-        return Draws(np.array(settings, DRAW), np.asarray(bias_tokens), np.asarray(bias_values), np.asarray(history))
+        return Draws(
+            np.array(settings, DRAW), np.asarray(bias_tokens), np.asarray(bias_values), np.asarray(history)
+        )
 
 
 def _check(kind: str, indices: Sequence[int], limit: int) -> None:

@@ -1,0 +1,166 @@
+"""The `cpu` back end. Its operations compute nothing: they record kernel calls, which each step replays."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from yoke.backends.base import Backend, Heads, Model
+from yoke.backends.batch import Batch, Draws, Indices
+from yoke.backends.cpu import attention, product, rowwise, sampling
+from yoke.backends.cpu.arena import Arena, round_up
+from yoke.backends.cpu.isa import ISA
+from yoke.backends.cpu.matrix import PackedMatrix
+from yoke.backends.cpu.simd import ACTIVATION, LANES
+from yoke.backends.cpu.tape import Buffer, Jobs, Tape
+from yoke.backends.cpu.team import Team
+from yoke.model_config import Activation, ModelConfig
+from yoke.sampling import Score
+from yoke.shard import Span
+
+Table = NDArray[np.float32]
+_ENDINGS = {None: product.STORE, "silu": product.SILU, "gelu_tanh": product.GELU_TANH}
+
+
+class CpuBackend(Backend):
+    kv_bytes = 2
+    logit_rows = 96
+
+    def __init__(self, model: ModelConfig, threads: int) -> None:
+        self.description = f"cpu ({ISA.name}, {threads} thread{'s' * (threads > 1)})"
+        self._vocab = model.vocab_size
+        self._group = model.heads // model.kv_heads
+        self._arena = Arena()
+        scratch = max(
+            product.SCRATCH_FLOATS,
+            attention.scratch_floats(self._group, model.head_size),
+            sampling.scratch_floats(model.vocab_size),
+        )
+        self._team = Team(threads, scratch, self._arena)
+
+    def matrix(
+        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False
+    ) -> PackedMatrix:
+        return PackedMatrix(weight, bias, 1 + gated, self._arena, self._team)
+
+    def vector(self, values: torch.Tensor) -> Table:
+        *rows, width = values.shape
+        padded = self._arena.zeros((*rows, round_up(width, LANES)), np.float32)
+        torch.from_numpy(padded)[..., :width] = values
+        return padded
+
+    def cache(self, heads: Heads, blocks: int, block_size: int) -> NDArray[np.uint32]:
+        return self._arena.zeros((blocks, len(heads.kv), block_size * heads.size), np.uint32)
+
+    def embed(self, table: PackedMatrix, vocab: Span, positions: Table | None) -> Buffer:
+        batch = self._batch
+        x = self._tape.buffer(len(batch.tokens), table.inputs, np.float32, batch.token_count)
+        table.look_up(self._tape, batch.tokens, vocab.start, x)
+        if positions is not None:
+            self._gather(positions, batch.positions, x, add=True)
+        return x
+
+    def norm(self, x: Buffer, weight: Table, bias: Table | None, eps: float) -> Buffer:
+        assert len(weight) == round_up(x.width, LANES)
+        y = self._tape.like(x, x.width, ACTIVATION)
+        self._tape.call(
+            rowwise.normalize,
+            Jobs(x.count, rowwise.NORMED_ROWS),
+            count=x.count,
+            x=x.array,
+            width=x.width,
+            stride=x.stride,
+            weight=weight,
+            bias=bias,
+            centered=bias is not None,
+            eps=np.array([eps], np.float32),
+            y=y.array,
+        )
+        return y
+
+    def linear(self, x: Buffer, matrix: PackedMatrix, activation: Activation | None = None) -> Buffer:
+        y = self._tape.like(x, matrix.outputs, ACTIVATION if activation else np.float32)
+        matrix.multiply(self._tape, x, y, _ENDINGS[activation])
+        return y
+
+    def add_linear(self, residual: Buffer, x: Buffer, matrix: PackedMatrix) -> Buffer:
+        matrix.multiply(self._tape, x, residual, product.ADD)
+        return residual
+
+    def attention(
+        self, qkv: Buffer, heads: Heads, cache: NDArray[np.uint32], rotation: Table | None
+    ) -> Buffer:
+        assert heads.group == self._group
+        return attention.attend(self._tape, self._batch, self._tasks, qkv, heads, cache, rotation)
+
+    def capture(self, model: Model, batch: Batch) -> None:
+        self._batch = batch
+        self._body = self._tape = Tape(self._arena)
+        self._tasks = attention.Tasks(self._tape, batch, self._group)
+        residual = model.forward()
+
+        self._head = self._tape = Tape(self._arena)
+        self._picks: Indices = np.zeros(self.logit_rows, np.int64)
+        picked = self._tape.buffer(self.logit_rows, residual.width, np.float32, np.zeros(1, np.int64))
+        self._gather(residual.array, self._picks, picked, add=False)
+        self._logits: Buffer = model.logits(picked)
+
+    def forward(self) -> None:
+        self._team.replay(self._body)
+
+    def project(self, picks: Sequence[int]) -> None:
+        self._picks[: len(picks)] = picks
+        self._logits.count[0] = len(picks)
+        self._team.replay(self._head)
+
+    def sample(self, draws: Draws) -> Indices:
+        tokens = np.empty(len(draws.settings), np.int64)
+        self._team.run(
+            sampling.draw,
+            len(tokens),
+            logits=self._logits.array,
+            stride=self._logits.stride,
+            vocab=self._vocab,
+            settings=draws.settings,
+            bias_tokens=draws.bias_tokens,
+            bias_values=draws.bias_values,
+            history=draws.history,
+            tokens=tokens,
+        )
+        return tokens
+
+    def score(self, rows: Sequence[int], tokens: Sequence[int], top: int) -> list[Score]:
+        logprobs, standings = (
+            np.zeros((len(rows), 1 + top), np.float32),
+            np.zeros((len(rows), 1 + top), np.int64),
+        )
+        self._team.run(
+            sampling.score,
+            len(rows),
+            logits=self._logits.array,
+            stride=self._logits.stride,
+            vocab=self._vocab,
+            rows=np.array(rows, np.int64),
+            tokens=np.array(tokens, np.int64),
+            top=top,
+            logprobs=logprobs,
+            standings=standings,
+        )
+        return [
+            Score(logprob[0], standing[0], standing[1:], logprob[1:])
+            for logprob, standing in zip(logprobs.tolist(), standings.tolist(), strict=True)
+        ]
+
+    def _gather(self, table: Table, indices: Indices, y: Buffer, *, add: bool) -> None:
+        assert table.shape[1] <= y.stride
+        self._tape.call(
+            rowwise.gather,
+            Jobs(y.count),
+            table=table,
+            table_stride=table.shape[1],
+            indices=indices,
+            add=add,
+            y=y.array,
+            y_stride=y.stride,
+        )
