@@ -80,6 +80,11 @@ _FLOATING = _Form(_bf16_dot, 1, FLOATS) if ISA.bf16_dot else _Form(_widening, 2,
 _FIXED = _Form(_integer_dot, 1, INTS)
 
 
+def _fence(b: Any) -> None:
+    """Emits nothing. It keeps LLVM from overlapping two passes, for which AVX2 has too few registers."""
+    b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+
 def _define(module: Any, form: _Form, rows: int, strips: int, kind: Any) -> Any:
     """One shape as a function of its own, so that it has all the registers."""
     name = f"tile{form.step.__name__}_{rows}x{strips}"
@@ -101,19 +106,21 @@ def _define(module: Any, form: _Form, rows: int, strips: int, kind: Any) -> Any:
         with b.if_then(resume):
             for cell in cells:
                 b.store(b.load(outputs[cell], align=4), sums[cell])
+    lefts = [b.gep(a, [b.mul(a_stride, I64(row))]) for row in range(rows)]
     with cgutils.for_range(b, pairs) as loop:
         # A short tile waits on memory, not on arithmetic, so it asks for every line.
         for line in range(strips if rows < 4 else 1):
             wanted = offset(at(b, ahead, I8), ahead_step, loop.index, I64(line * LINE))
             call(b, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(2), I32(1))
-        columns = [
-            b.load(at(b, offset(panel, panel_stride, loop.index, I64(strip * LANES)), INTS), align=4)
-            for strip in range(strips)
-        ]
         for part in range(form.passes):
+            columns = [
+                b.load(at(b, offset(panel, panel_stride, loop.index, I64(strip * LANES)), INTS), align=4)
+                for strip in range(strips)
+            ]
             for row, strip in cells:
-                left = offset(a, a_stride, I64(row), b.mul(loop.index, I64(2)))
+                left = b.gep(lefts[row], [b.mul(loop.index, I64(2))])
                 b.store(form.step(b, left, columns[strip], b.load(sums[row, strip]), part), sums[row, strip])
+            _fence(b)
     for cell in cells:
         result = b.load(sums[cell])
         b.store(result if form.sums is FLOATS else b.sitofp(result, FLOATS), outputs[cell], align=4)
