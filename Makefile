@@ -1,0 +1,37 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+PYTHON ?= python3
+VENV ?= .venv
+# The release that the tests run on. The package itself takes any from 2.11 on.
+TORCH ?= torch==2.13.0
+
+BIN := $(VENV)/bin
+
+.PHONY: serve test lint format
+
+serve: $(VENV)/.serve
+	exec $(BIN)/yoke serve "$(MODEL)" $(ARGS)
+
+test: $(VENV)/.test
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.test
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.serve: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install "$(TORCH)" -e .
+	touch $@
+
+$(VENV)/.test: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install "$(TORCH)" -e ".[dev,ray]"
+	touch $@ $(VENV)/.serve

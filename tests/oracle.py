@@ -1,0 +1,36 @@
+"""Compares Yoke's logprobs with those of transformers in float32, on the same tokens."""
+
+from functools import lru_cache
+
+import torch
+import transformers
+
+from yoke import SamplingParams
+
+SCORED = SamplingParams(max_tokens=24, seed=1, logprobs=0, prompt_logprobs=0, ignore_eos=True)
+
+
+@lru_cache(maxsize=2)
+def _model(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+
+
+def logprobs(output):
+    """Those of the prompt's tokens but the first, and those of the generated tokens."""
+    choice = output.outputs[0]
+    prompt = zip(output.prompt_token_ids[1:], (output.prompt_logprobs or [])[1:], strict=False)
+    generated = zip(choice.token_ids, choice.logprobs, strict=True)
+    return [[entry[token].logprob for token, entry in part] for part in (prompt, generated)]
+
+
+def mean_errors(llm, name, prompts):
+    """The mean absolute error over prompt tokens, and over generated tokens."""
+    errors = [[], []]
+    for output in llm.generate(prompts, SCORED, use_tqdm=False):
+        tokens = torch.tensor([*output.prompt_token_ids, *output.outputs[0].token_ids])
+        with torch.no_grad():
+            exact = _model(str(name))(tokens[None]).logits[0, :-1].log_softmax(-1)
+        exact = exact.gather(1, tokens[1:, None])[:, 0].tensor_split([len(output.prompt_token_ids) - 1])
+        for found, got, expected in zip(errors, logprobs(output), exact, strict=True):
+            found.append((torch.tensor(got) - expected).abs())
+    return [torch.cat(found).mean().item() for found in errors]
