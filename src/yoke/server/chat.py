@@ -59,7 +59,7 @@ class ChatReply(Reply):
             self._limit_echo(copies=1)
 
     def _choice(self, generation: Generation, delta: Delta) -> Json:
-        message = {"role": "assistant", "content": delta.text} if delta.first else {"content": delta.text}
+        message = {"content": delta.text} if self.stream else {"role": "assistant", "content": delta.text}
         choice: Json = {
             "index": delta.index,
             "delta" if self.stream else "message": message,
@@ -72,6 +72,11 @@ class ChatReply(Reply):
         if self._options.return_token_ids:
             choice["token_ids"] = delta.tokens
         return choice
+
+    def _greeting(self, index: int) -> Json:
+        # The role travels alone: OpenAI's client counts logprobs twice if a first chunk has any.
+        delta = {"role": "assistant", "content": ""}
+        return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def _opening(self, generation: Generation) -> Json:
         opening: Json = {}

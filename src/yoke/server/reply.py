@@ -42,6 +42,7 @@ class Reply(ABC):
         self._tokenizer = tokenizer
         self._prompt_tokens = sum(len(request.tokens) for request in requests)
         self._completion_tokens = 0
+        self._opened = False
         self._envelope = {
             "id": f"{self.ID_PREFIX}-{uuid4().hex}",
             "object": self.CHUNK_OBJECT if self.stream else self.WHOLE_OBJECT,
@@ -58,13 +59,10 @@ class Reply(ABC):
     def events(self, generation: Generation, deltas: list[Delta]) -> bytes:
         events = []
         for delta in deltas:
+            if delta.first and (greeting := self._greeting(delta.index)):
+                events.append(self._event(generation, greeting))
             self._completion_tokens += len(delta.tokens)
-            chunk = {**self._envelope, "choices": [self._choice(generation, delta)]}
-            if delta.first and not delta.index:
-                chunk |= self._opening(generation)
-            if self._options.stream_options.continuous_usage_stats:
-                chunk["usage"] = self._usage(generation)
-            events.append(event(_encode(chunk)))
+            events.append(self._event(generation, self._choice(generation, delta)))
         return b"".join(events)
 
     def usage_event(self, generation: Generation) -> bytes:
@@ -75,9 +73,22 @@ class Reply(ABC):
     @abstractmethod
     def _choice(self, generation: Generation, delta: Delta) -> Json: ...
 
+    def _greeting(self, index: int) -> Json | None:
+        """What a streamed choice sends ahead of its first tokens."""
+        return None
+
     def _opening(self, generation: Generation) -> Json:
         """Fields that are sent once, beside the choices."""
         return {}
+
+    def _event(self, generation: Generation, choice: Json) -> bytes:
+        chunk = {**self._envelope, "choices": [choice]}
+        if not self._opened:
+            self._opened = True
+            chunk |= self._opening(generation)
+        if self._options.stream_options.continuous_usage_stats:
+            chunk["usage"] = self._usage(generation)
+        return event(_encode(chunk))
 
     def _usage(self, generation: Generation) -> Json:
         return {
