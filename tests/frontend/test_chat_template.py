@@ -1,0 +1,74 @@
+import pytest
+from folders import SMOL, folder_of, variant, windows_file
+
+from yoke import RequestError, StartError
+from yoke.frontend.chat import ChatTemplate
+from yoke.frontend.tokenizer import load_pretrained
+
+PLAIN = "{% for m in messages %}\n{{ m.role }}:{{ m.content }}\n{% endfor %}\n"
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+def test_text_parts_are_all_joined(pretrained):
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    assert ChatTemplate(pretrained, PLAIN).render([{"role": "user", "content": parts}]) == "user:one\ntwo\n"
+
+
+def test_developer_is_system_unless_the_template_knows_it(pretrained):
+    messages = [{"role": "developer", "content": "x"}]
+    assert ChatTemplate(pretrained, PLAIN).render(messages) == "system:x\n"
+    assert ChatTemplate(pretrained, "{{ messages[0].role == 'developer' }}").render(messages) == "True"
+
+
+def test_a_past_tool_call_has_empty_text_and_parsed_arguments(pretrained):
+    template = "[{{ messages[0].content }}]{{ messages[0].tool_calls[0].function.arguments.city }}"
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"city": "Oslo"}'}}
+    assert (
+        ChatTemplate(pretrained, template).render([{"role": "assistant", "tool_calls": [call]}]) == "[]Oslo"
+    )
+
+
+def test_variables_and_continuation_reach_the_template(pretrained):
+    assert ChatTemplate(pretrained, "{{ mood }}").render(HELLO, variables={"mood": "calm"}) == "calm"
+    messages = [*HELLO, {"role": "assistant", "content": "Well"}]
+    text = ChatTemplate(pretrained, None).render(
+        messages, add_generation_prompt=False, continue_final_message=True
+    )
+    assert text.endswith("assistant\nWell")
+
+
+def test_a_template_file_from_windows_renders_the_same(pretrained, tmp_path):
+    (tmp_path / "t.jinja").write_bytes(windows_file(PLAIN))
+    assert ChatTemplate(pretrained, str(tmp_path / "t.jinja")).render(HELLO) == "user:hello\n"
+
+
+def test_chat_template_jinja_is_loaded_and_may_use_the_generation_tag(tmp_path):
+    source = windows_file("{% generation %}\n{{ messages[0].content }}\n!{% endgeneration %}")
+    folder = variant(
+        tmp_path, SMOL, {"chat_template.jinja": source, "tokenizer_config.json": {"chat_template": None}}
+    )
+    assert ChatTemplate(load_pretrained(folder), None).render(HELLO) == "hello\n!"
+
+
+def test_a_model_without_a_template_says_what_to_do():
+    with pytest.raises(RequestError, match="--chat-template"):
+        ChatTemplate(load_pretrained(folder_of("gpt2")), None).render(HELLO)
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ 1 // 0 }}", "zero"),
+    ],
+)
+def test_a_template_that_fails_or_leaves_the_sandbox_fails_the_request(pretrained, template, words):
+    with pytest.raises(RequestError, match=words):
+        ChatTemplate(pretrained, template).render(HELLO)
+
+
+@pytest.mark.parametrize(("setting", "words"), [("missing.jinja", "missing.jinja"), ("{% for %}", "line 1")])
+def test_a_bad_template_setting_stops_the_start(pretrained, setting, words):
+    with pytest.raises(StartError, match=words):
+        ChatTemplate(pretrained, setting)

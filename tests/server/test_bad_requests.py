@@ -1,0 +1,197 @@
+import json
+import random
+from contextlib import closing
+
+import openai
+import pytest
+from serving import read_events
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+GOOD = {
+    COMPLETIONS: {"prompt": "Hi", "max_tokens": 1},
+    CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+}
+IMAGE = {"type": "image_url", "image_url": {"url": "http://127.0.0.1:1/cat.png"}}
+
+BOTH = {
+    "temperature": [-1, "hot", True],
+    "top_k": [0.01],
+    "n": [0, 5_000_000],
+    "max_tokens": [-1, 0],
+    "stop": [[""], ["a"] * 100],
+    "stop_token_ids": [[-1], [999999]],
+    "logit_bias": [{"-1": 1}, {"999999": 1}, {"x": 1}],
+    "priority": [2**63, 1.5],
+    "stream_options": [3],
+    "cache_salt": [7],
+    "model": [5],
+    "best_of": [3],
+    "tools": [[{"type": "function"}]],
+    "tool_choice": ["required"],
+    "response_format": [{"type": "json_object"}],
+    "guided_regex": ["a+"],
+    "guided_json": [{}],
+    "structured_outputs": [{"choice": ["a"]}],
+    "suffix": ["end"],
+    "use_beam_search": [True],
+    "bad_words": [["a"]],
+    "allowed_token_ids": [[1]],
+    "truncate_prompt_tokens": [1],
+    "chat_template": ["{{ 1 }}"],
+}
+ONLY = {
+    COMPLETIONS: {
+        "prompt": [None, "", [""], [], [[]], [-1], [999999], [1, "a"], [[[1]]], 5, ["a"] * 3000],
+        "logprobs": [21, True],
+    },
+    CHAT: {
+        "messages": [
+            None,
+            [],
+            "Hi",
+            ["Hi"],
+            [{"role": "user"}],
+            [{"role": "wizard", "content": "Hi"}],
+            [{"role": "user", "content": 5}],
+            [{"role": "user", "content": [IMAGE]}],
+            [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}],
+        ],
+        "top_logprobs": [21, 2],
+        "logprobs": [2],
+        "max_completion_tokens": [0],
+        "chat_template_kwargs": [{"chat_template": "{{ 1 }}"}, {"tokenize": True}],
+        "continue_final_message": [True],
+    },
+}
+
+
+def error_of(server, status, *request, **options):
+    actual, body = server.call(*request, **options)
+    assert actual == status, body
+    assert set(body["error"]) == {"message", "type", "param", "code"} and body["error"]["code"] == status
+    return body["error"]
+
+
+@pytest.mark.parametrize("path", GOOD)
+def test_a_bad_field_is_a_400_that_names_it_and_harms_no_other_request(server, path):
+    bystander = {"prompt": "Once", "max_tokens": 20, "temperature": 0, "ignore_eos": True}
+    with closing(server.open(COMPLETIONS, bystander | {"stream": True})) as connection:
+        for name, values in (BOTH | ONLY[path]).items():
+            for value in values:
+                error = error_of(server, 400, path, GOOD[path] | {"stream": True, name: value})
+                assert (error["type"], error["param"]) == ("BadRequestError", name), error
+        text = "".join(event["choices"][0]["text"] for event in read_events(connection.getresponse()))
+    assert text == server.call(COMPLETIONS, bystander)[1]["choices"][0]["text"]
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (b"", "not valid JSON"),
+        (b'{"prompt": "a"', "not valid JSON"),
+        (b"[]", "JSON object"),
+        (b'{"prompt": "a", "temperature": NaN}', "not valid JSON"),
+        (b'{"prompt": "a", "temperature": Infinity}', "not valid JSON"),
+        (b'{"prompt": "a", "temperature": 1e999}', "finite"),
+        (b'{"prompt": "\\ud800"}', "surrogate"),
+        (b'{"prompt": "\xff"}', "UTF-8"),
+        (b'{"prompt": ' + b"[" * 100_000, "nested"),
+    ],
+    ids=lambda value: repr(value)[:50],
+)
+def test_a_body_that_is_not_strict_json(server, body, words):
+    assert words in error_of(server, 400, COMPLETIONS, body)["message"]
+
+
+def test_no_mix_of_odd_values_gives_a_500(server):
+    rng = random.Random(0)
+    nested = json.loads("[" * 700 + "]" * 700)
+    values = [
+        0,
+        1,
+        -1,
+        0.5,
+        1e308,
+        5e-324,
+        10**40,
+        True,
+        False,
+        "",
+        "1",
+        "\0",
+        [],
+        [1],
+        ["a"],
+        {},
+        {"1": 1},
+        nested,
+    ]
+    names = [*BOTH, *ONLY[CHAT], "prompt", "echo", "seed", "top_p", "min_p", "min_tokens", "prompt_logprobs"]
+    names += [
+        "repetition_penalty",
+        "ignore_eos",
+        "return_token_ids",
+        "reasoning_effort",
+        "add_special_tokens",
+    ]
+    names.remove("max_completion_tokens")  # a valid one would only make the test slow
+    names.remove("max_tokens")
+    statuses = set()
+    for _ in range(400):
+        path = rng.choice([COMPLETIONS, COMPLETIONS, CHAT])
+        body = GOOD[path] | {name: rng.choice(values) for name in rng.sample(names, 2)}
+        statuses.add(server.call(path, body)[0])
+    assert {200, 400} <= statuses <= {200, 400, 404}
+
+
+def test_a_prompt_over_the_context_gets_both_counts(server):
+    with pytest.raises(openai.BadRequestError, match=r"maximum context length is 512 .* 600 tokens"):
+        server.client.completions.create(model="smol", prompt=[5] * 600)
+
+
+def test_a_request_that_could_never_fit_the_queue_is_not_told_to_retry(server):
+    assert (
+        "max-num-queued-reqs"
+        in error_of(server, 400, COMPLETIONS, {"prompt": ["a"] * 9, "n": 1000})["message"]
+    )
+
+
+def test_a_reply_that_would_be_huge_is_refused(server):
+    body = {"prompt": [5] * 500, "n": 1000, "echo": True, "logprobs": 20}
+    assert "would repeat" in error_of(server, 400, COMPLETIONS, body)["message"]
+
+
+def test_huge_bodies(server):
+    assert "limit" in error_of(server, 413, COMPLETIONS, {"prompt": "word " * 5_400_000})["message"]
+    assert (
+        "maximum context length"
+        in error_of(server, 400, COMPLETIONS, {"prompt": "word " * 3_000_000})["message"]
+    )
+    with closing(server.open("/health")) as connection:  # with no length declared
+        connection.getresponse().read()
+        connection.request(
+            "POST", CHAT, (b" " * 2**20 for _ in range(20)), {"Authorization": "Bearer secret"}
+        )
+        assert connection.getresponse().status == 413
+
+
+def test_a_client_that_leaves_halfway_through_its_body_is_no_error(server):
+    server.open(COMPLETIONS, b"{", headers={"Authorization": "Bearer secret", "Content-Length": "99"}).close()
+    assert server.call("/health")[0] == 200 and "Traceback" not in server.log
+
+
+def test_unknown_models_paths_and_methods(server):
+    with pytest.raises(openai.NotFoundError, match="smol, alias"):
+        server.client.completions.create(model="other", prompt="Hi")
+    assert error_of(server, 404, "/v1/nothing")["type"] == "NotFoundError"
+    assert "GET /v1/completions" in error_of(server, 405, COMPLETIONS)["message"]
+
+
+def test_the_key_guards_everything_but_health(server):
+    assert server.call("/health", headers={}) == (200, None)
+    for header in (None, "Bearer wrong", "Bearer secre", "Bearer é", "secret", "Basic secret", "Bearer "):
+        for path in ("/v1/models", COMPLETIONS, "/", "/health/../v1/models"):
+            error_of(server, 401, path, headers={"Authorization": header} if header else {})
+    assert server.call("/v1/models", headers={"Authorization": "bearer secret"})[0] == 200

@@ -1,0 +1,109 @@
+import json
+import signal
+import socket
+
+import pytest
+from folders import SMOL, folder_of, variant
+from safetensors.torch import load_file, save_file
+from serving import all_end, eventually, read_events, serving
+
+PATH = "/v1/completions"
+ENDLESS = {"prompt": "Hi", "max_tokens": 8000, "ignore_eos": True, "stream": True}
+
+
+def started(server, body):
+    response = server.open(PATH, body).getresponse()
+    assert response.readline().startswith(b"data: ")
+    return response
+
+
+def refuses_connections(server):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", server.port)) != 0
+
+
+def assert_clean_exit(server, workers, within):
+    assert server.process.wait(within) == 0
+    assert all_end(workers) and "Traceback" not in server.log, server.log
+
+
+def test_ctrl_c_cuts_requests_with_an_error_and_exits_cleanly():
+    with serving(SMOL, wait=False) as server:
+        assert server.wait_healthy() <= {"The engine's state is: starting."}
+        whole = server.open(PATH, ENDLESS | {"stream": False})
+        stream, workers = started(server, ENDLESS), server.workers()
+        server.process.send_signal(signal.SIGINT)
+        assert read_events(stream)[-1]["error"]["code"] == 503
+        assert "shut down" in json.load(whole.getresponse())["error"]["message"]
+        assert_clean_exit(server, workers, within=5)
+
+
+@pytest.mark.parametrize("listening", [False, True])
+def test_ctrl_c_while_starting(listening):
+    with serving(SMOL, wait=False) as server:
+        assert eventually(server.workers, 60)
+        workers = server.workers()
+        if listening:
+            workers[0].suspend()
+            assert eventually(lambda: not refuses_connections(server), 60)
+            for status, body in (server.call("/health"), server.call(PATH, ENDLESS)):
+                assert status == 503 and "starting" in body["error"]["message"]
+        server.process.send_signal(signal.SIGINT)
+        assert_clean_exit(server, workers, within=5)
+
+
+def test_a_port_taken_during_the_start_is_named():
+    with serving(SMOL, wait=False) as server:
+        assert eventually(server.workers, 60)
+        with socket.create_server(("127.0.0.1", server.port)):
+            assert server.process.wait(60) == 1
+        assert "Cannot listen" in server.log and "Traceback" not in server.log, server.log
+
+
+def test_sigterm_drains_and_a_second_signal_stops_at_once():
+    with serving(SMOL) as server:
+        long, short = started(server, ENDLESS), started(server, ENDLESS | {"max_tokens": 30})
+        workers = server.workers()
+        server.process.terminate()
+        assert eventually(lambda: refuses_connections(server))
+        assert read_events(short)[-1]["choices"][0]["finish_reason"] == "length"
+        assert server.process.poll() is None
+        server.process.terminate()
+        assert "error" in read_events(long)[-1]
+        assert_clean_exit(server, workers, within=5)
+
+
+def test_the_drain_ends_at_the_timeout_even_for_a_stalled_client():
+    with serving(SMOL, "--shutdown-timeout", 0.5) as server:
+        stalled = server.open(PATH, b"{", headers={"Content-Length": "99"})
+        stream, workers = started(server, ENDLESS), server.workers()
+        server.process.terminate()
+        assert "error" in read_events(stream)[-1]
+        assert_clean_exit(server, workers, within=8)
+        stalled.close()
+
+
+def test_nan_logits_fail_the_request_and_sigkill_leaves_no_worker(tmp_path):
+    weights = load_file(folder_of("gpt2") / "model.safetensors")
+    weights["wpe.weight"][4] = float("nan")  # only sequences that reach this position are harmed
+    folder = variant(tmp_path, "gpt2", {"model.safetensors": None})
+    save_file(weights, folder / "model.safetensors")
+    with serving("--model", folder, env={"VLLM_API_KEY": "from-env"}) as server:
+        assert server.call("/v1/models")[0] == 401
+        server.api_key = "from-env"
+        body = {"prompt": "Hi", "ignore_eos": True}
+        status, reply = server.call(PATH, body)
+        assert (status, reply["error"]["type"]) == (500, "InternalServerError")
+        *tokens, last = server.stream(PATH, body)
+        assert tokens and last == reply
+        assert server.call(PATH, body | {"max_tokens": 2})[0] == 200
+
+        workers = server.workers()
+        server.process.kill()
+        assert workers and all_end(workers)
+
+
+def test_weights_that_cannot_load_end_the_server_with_their_cause(tmp_path):
+    with serving(variant(tmp_path, "gpt2", {"model.safetensors": b"junk"}), wait=False) as server:
+        assert server.process.wait(60) == 1
+        assert "model.safetensors" in server.log and "Traceback" not in server.log, server.log
