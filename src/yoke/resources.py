@@ -20,7 +20,7 @@ def free_memory() -> int:
             words = _words(group / "memory.stat")
             usage = dict(zip(words[::2], words[1::2], strict=True))
             # Cached files are given back under pressure, so only anonymous memory counts as used.
-            free = min(free, int(limit[0]) - int(usage.get("anon") or usage.get("total_rss", 0)))
+            free = min(free, int(limit[0]) - int(usage.get("anon") or usage.get("total_rss", "0")))
     return max(free, 0)
 
 

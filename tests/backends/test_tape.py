@@ -25,7 +25,7 @@ def test_a_torch_operation_cannot_slip_into_a_capture():
 
 @pytest.mark.parametrize("inputs", [1, 1024, 5000])
 def test_products_of_aligned_rows_do_not_overflow(inputs):
-    """Equal signs and lone outliers are the worst cases of the fixed-point sums. More threads than cores, too."""
+    """Equal signs and lone outliers are the worst cases of the fixed-point sums."""
     rows = torch.ones(5, inputs)
     rows[1], rows[2], rows[3, 1:], rows[4] = -1e9, 1e-9, 1e-3, 0
     rows = rows.bfloat16()

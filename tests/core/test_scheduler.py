@@ -125,7 +125,7 @@ def test_every_request_ends_with_its_own_reply_and_nothing_leaks(seed):
     aborted = set()
     for _ in range(120):
         if rng.random() < 0.3:
-            prompt = rng.choice(stems)[: rng.randrange(blocks * BLOCK)] + [rng.randrange(11)]
+            prompt = [*rng.choice(stems)[: rng.randrange(blocks * BLOCK)], rng.randrange(11)]
             sampler = Sampler(
                 seed=rng.randrange(2),
                 stop_tokens=frozenset(rng.sample(range(11), rng.randrange(2))),

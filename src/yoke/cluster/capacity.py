@@ -14,7 +14,7 @@ def check_context(config: EngineConfig, model: ModelConfig) -> int:
     """The context that is wanted, if memory allows."""
     if config.max_model_len and config.max_model_len > model.max_positions:
         raise StartError(
-            f"--max-model-len is {config.max_model_len}, but the model has only {model.max_positions} positions."
+            f"--max-model-len is {config.max_model_len}, but the model has {model.max_positions} positions."
         )
     return config.max_model_len or model.max_positions
 
@@ -44,7 +44,7 @@ def size_cache(
     tokens = blocks * config.block_size
     if blocks > room:
         raise StartError(
-            f"A KV cache of {tokens} tokens was asked for, but free memory holds only {room * config.block_size}."
+            f"The KV cache is set to {tokens} tokens, but free memory holds {room * config.block_size}."
         )
     if not blocks:
         raise StartError(f"The KV cache has no room for one block of {config.block_size} tokens: {remedy}.")

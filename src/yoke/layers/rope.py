@@ -13,7 +13,7 @@ def rotation_table(rope: Rope, head_size: int, positions: int) -> torch.Tensor:
     if rope.rope_type == "linear":
         frequencies /= rope.factor
     elif rope.rope_type == "llama3":
-        # Waves that turn often within the trained context stay, slow ones are stretched, and a ramp joins them.
+        # Waves that turn often in the trained context stay, slow ones stretch, and a ramp joins them.
         turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
         kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
         frequencies *= kept + (1 - kept) / rope.factor

@@ -210,8 +210,8 @@ def _multiply(
         strips = -(-min(PANEL, columns - column) // LANES)
         for row in range(0, rows, TILE_ROWS):
             cache_tile(
-                min(TILE_ROWS, rows - row), strips, a + row * a_stride, a_stride, page + column, page_stride, pairs,
-                c + (row * c_stride + column), c_stride, resume,
+                min(TILE_ROWS, rows - row), strips, a + row * a_stride, a_stride,
+                page + column, page_stride, pairs, c + (row * c_stride + column), c_stride, resume,
                 ahead + column * pairs, 0 if row else 4 * LANES * strips,
             )  # fmt: skip
 
@@ -315,8 +315,8 @@ def _attend(
             values = pages + (blocks[block] * block_words + page // 2 + start % block_size // 2 * size)
             following = blocks[min(block + 1, (length - 1) // block_size)] * block_words
             _multiply(
-                rows, size, as_activations(scores) + (start - span), _SCORES * 4 // ACTIVATION_BYTES, values, size,
-                (min(stop, (block + 1) * block_size) - start + 1) // 2, sums, size, True,
+                rows, size, as_activations(scores) + (start - span), _SCORES * 4 // ACTIVATION_BYTES,
+                values, size, (min(stop, (block + 1) * block_size) - start + 1) // 2, sums, size, True,
                 pages + (following + page // 2 if block < last_block else following),
             )  # fmt: skip
 

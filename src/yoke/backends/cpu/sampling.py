@@ -64,7 +64,7 @@ def _peak(values: Floats, length: int) -> float:
     top = splat(-math.inf)
     for i in range(0, length, 2 * LANES):
         top = maximum(maximum(load(values + i), load(values + i + LANES)), top)
-    return largest(top)  # type: ignore[no-any-return]
+    return largest(top)
 
 
 @helper
@@ -128,7 +128,7 @@ def _mass(weights: Floats, length: int, floor: float, segments: Floats) -> float
 
 @helper
 def _pick(weights: Floats, length: int, floor: float, segments: Floats, point: float) -> int:
-    """The token at `point` of the cumulative weight. Rounding can overshoot only to the last one that counts."""
+    """The token at `point` of the cumulative weight. Rounding cannot lead to one that has no weight."""
     chosen, rest = 0, 0.0
     for segment in range(length // _SEGMENT):
         if segments[segment] > 0 and point >= 0:

@@ -54,7 +54,7 @@ def _futex(b: Any, word: Ints, operation: int, value: int) -> None:
 
 @helper
 def wait(signal: Ints, seen: int) -> None:
-    """Wait for a signal's count to move on from `seen`. A signal is two words: the count, and its sleepers."""
+    """Wait for the count to move on from `seen`. A signal is two words: its count and its sleepers."""
     for attempt in range(_SPINS + _YIELDS):
         if read(signal) != seen:
             return
@@ -70,7 +70,7 @@ def wait(signal: Ints, seen: int) -> None:
 
 @helper
 def notify(signal: Ints) -> int:
-    count: int = add(signal, 1)
+    count = add(signal, 1)
     if read(signal + 1):
         _futex(signal, _FUTEX_WAKE, 2**31 - 1)
     return count

@@ -43,7 +43,7 @@ def _invoke(b: Any, entry: Ints, job: int, scratch: Floats) -> None:
         b.load(b.gep(entry, [I64(index)]))
         for index in (ADDRESS, *range(ARGUMENTS, ARGUMENTS + MAX_ARGUMENTS))
     ]
-    arguments = [job, scratch, *words[1:]]
+    arguments: list[Any] = [job, scratch, *words[1:]]
     kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
     b.call(b.inttoptr(words[0], kind.as_pointer()), arguments)
 
