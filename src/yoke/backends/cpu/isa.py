@@ -14,16 +14,17 @@ class Isa:
     name: str
     needs: tuple[str, ...]  # LLVM's names for the processor's features
     strips: int  # vectors of 16 columns that the registers hold for each of a tile's six rows
+    lookahead: int  # bytes that a lone tile prefetches ahead of the weights that it reads
     bf16_dot: bool = False  # activations are bfloat16, multiplied in pairs
     fixed_point: bool = False  # linear layers multiply pairs of scaled 16-bit integers
 
 
 # The best comes first. Without either option, weights are widened to float32 as they are read.
 ISAS = (
-    Isa("avx512bf16", ("avx512bf16",), strips=4, bf16_dot=True),
-    Isa("avx512", ("avx512f",), strips=4),
-    Isa("avx2", ("avx2", "fma"), strips=1, fixed_point=True),
-    Isa("portable", (), strips=1),
+    Isa("avx512bf16", ("avx512bf16",), strips=4, lookahead=4096, bf16_dot=True),
+    Isa("avx512", ("avx512f",), strips=4, lookahead=4096),
+    Isa("avx2", ("avx2", "fma"), strips=1, lookahead=256, fixed_point=True),
+    Isa("portable", (), strips=1, lookahead=256),
 )
 
 

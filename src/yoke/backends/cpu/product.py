@@ -27,7 +27,7 @@ SCRATCH_FLOATS = (2 * BLOCK_ROWS + TILE_ROWS) * PANEL
 _FIXED_POINT = ISA.fixed_point
 _Operands = Annotated[Any, numba_type(Halves if _FIXED_POINT else Activations)]
 _GELU = -2 * math.sqrt(2 / math.pi) * LOG2E
-_STREAM_AHEAD = 1024  # words
+_STREAM_AHEAD = ISA.lookahead // 4  # words
 
 
 @helper
