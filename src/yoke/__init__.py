@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from yoke.frontend.prompts import TextPrompt as TextPrompt
     from yoke.frontend.prompts import TokensPrompt as TokensPrompt
 
-__version__ = "0.1.0"
+from yoke.version import __version__ as __version__
 
 _EXPORTS = {
     "errors": ("EngineError", "OverloadedError", "RequestError", "StartError", "YokeError"),

@@ -1,9 +1,12 @@
 """The engine's settings. This one table gives the command line its flags and `LLM` its keywords."""
 
+import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from yoke.errors import StartError
+
+MAX_DEVICES = 1024
 
 
 def setting(
@@ -46,16 +49,64 @@ class EngineConfig:
     )
     chat_template: str | None = setting(None, "a Jinja chat template, or its file (default: the model's)")
 
+    tensor_parallel_size: int = setting(
+        1, "devices that share each layer: any number", minimum=1, short="-tp"
+    )
+    pipeline_parallel_size: int = setting(1, "stages that the layers are cut into", minimum=1, short="-pp")
+    tensor_split: str | None = setting(
+        None, "each device's share of a layer, such as 3,1 (default: by free memory)"
+    )
+    distributed_executor_backend: str | None = setting(
+        None,
+        "who starts the workers (default: ray if this host has too few devices and a cluster runs, else mp)",
+        choices=("mp", "uni", "ray"),
+    )
+    nnodes: int = setting(1, "hosts that serve together, without Ray", minimum=1, short="-n")
+    node_rank: int = setting(0, "this host's number; 0 is the head", minimum=0, short="-r")
+    node_devices: int | None = setting(
+        None, "devices on this host (default: a share of them, by its cores)", minimum=1
+    )
+    master_addr: str = setting("127.0.0.1", "the head's address, as the other nodes reach it")
+    master_port: int = setting(29501, "the port that nodes join on", minimum=1)
+    join_timeout: int = setting(600, "seconds that nodes wait for one another", minimum=1)
+    rejoin_timeout: int = setting(30, "seconds to wait for a lost node before going on without it", minimum=0)
+    worker_timeout: int = setting(15, "seconds without progress after which workers count as hung", minimum=3)
+    max_restarts: int = setting(5, "most restarts of the workers in a row without progress", minimum=0)
+
+    @property
+    def devices(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def float32(self) -> bool:
+        return self.dtype in ("float32", "float")
+
+    @property
+    def shares(self) -> list[float] | None:
+        """`tensor_split` as numbers."""
+        if self.tensor_split is None:
+            return None
+        try:
+            shares = [float(share) for share in self.tensor_split.split(",")]
+        except (AttributeError, ValueError):
+            shares = []
+        if len(shares) != self.tensor_parallel_size or not all(0 < share < math.inf for share in shares):
+            raise StartError(
+                f"--tensor-split needs one positive number for each of -tp {self.tensor_parallel_size} "
+                f"devices, in a string such as 3,1. It is {self.tensor_split!r}."
+            )
+        return shares
+
     def __post_init__(self) -> None:
         for entry in fields(self):
             value, rules = getattr(self, entry.name), entry.metadata
+            if value is None and entry.default is None:
+                continue
             if rules["choices"] and value not in rules["choices"]:
                 raise StartError(
                     f"{flag(entry.name)} must be one of {', '.join(rules['choices'])}, not {value!r}."
                 )
-            if rules["minimum"] is None or value is None:
-                continue
-            if not isinstance(value, int) or value < rules["minimum"]:
+            if rules["minimum"] is not None and (not isinstance(value, int) or value < rules["minimum"]):
                 raise StartError(
                     f"{flag(entry.name)} must be an integer of at least {rules['minimum']}, not {value!r}."
                 )
@@ -65,6 +116,20 @@ class EngineConfig:
             raise StartError(
                 f"--gpu-memory-utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}."
             )
+        self._check_layout()
+
+    def _check_layout(self) -> None:
+        _ = self.shares
+        if self.devices > MAX_DEVICES:
+            raise StartError(f"-tp times -pp is {self.devices}, and the limit is {MAX_DEVICES} devices.")
+        if self.node_rank >= self.nnodes:
+            raise StartError(f"--node-rank {self.node_rank} needs --nnodes of at least {self.node_rank + 1}.")
+        if self.nnodes > 1 and self.distributed_executor_backend == "ray":
+            raise StartError("Ray chooses the nodes itself: leave out --nnodes, or leave out Ray.")
+        if self.node_rank == 0 and self.devices < self.nnodes:
+            raise StartError(f"Each of the {self.nnodes} nodes needs a device: raise -tp or -pp.")
+        if self.master_port > 65535:
+            raise StartError(f"--master-port must be at most 65535, not {self.master_port}.")
 
 
 def flag(name: str) -> str:

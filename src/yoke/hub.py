@@ -26,7 +26,7 @@ _SMALL_FILES = [
 ]
 
 
-def locate(config: EngineConfig) -> Path:
+def locate(config: EngineConfig, *, weights: bool = True) -> Path:
     """The model's folder, downloaded first if the name is a hub id."""
     folder = Path(config.model).expanduser()
     if folder.is_dir():
@@ -36,7 +36,7 @@ def locate(config: EngineConfig) -> Path:
     if config.model.startswith((".", "/", "~")):
         raise StartError(f"The model folder {config.model} does not exist.")
     try:
-        return _download(config)
+        return _download(config, weights)
     except StartError:
         raise
     except Exception as error:  # the hub client also lets its HTTP library's errors through
@@ -61,8 +61,9 @@ def _listed(entry: Path) -> list[str]:
     return sorted({str(name) for name in shards.values()})
 
 
-def _download(config: EngineConfig) -> Path:
+def _download(config: EngineConfig, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     def fetch(names: list[str], revision: str | None) -> Path:
         return Path(
@@ -71,9 +72,12 @@ def _download(config: EngineConfig) -> Path:
             )
         )
 
-    folder = fetch(_SMALL_FILES, config.revision)
+    with disable_progress_bars():
+        folder = fetch(_SMALL_FILES, config.revision)
     read_model_config(folder)  # refuse an unsupported model before its weights are downloaded
     commit = folder.name
+    if not weights:
+        return folder
     for entry in _WEIGHT_ENTRIES:
         if (folder / entry).exists() or (fetch([entry], commit) / entry).exists():
             if missing := [name for name in _listed(folder / entry) if not (folder / name).exists()]:

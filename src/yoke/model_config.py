@@ -42,6 +42,7 @@ class ModelConfig(msgspec.Struct, frozen=True):
     mlp_width: Count
     norm_eps: float
     activation: Activation
+    gated_mlp: bool
     tied_embeddings: bool
     qkv_bias: bool
     output_bias: bool
@@ -126,6 +127,7 @@ def _llama(raw: dict[str, Any]) -> dict[str, Any]:
         "mlp_width": raw["intermediate_size"],
         "norm_eps": raw.get("rms_norm_eps", 1e-6),
         "activation": _activation(raw.get("hidden_act", "silu")),
+        "gated_mlp": True,
         "tied_embeddings": raw.get("tie_word_embeddings", False),
         "qkv_bias": raw.get("attention_bias", False),
         "output_bias": raw.get("attention_bias", False),
@@ -153,6 +155,7 @@ def _gpt2(raw: dict[str, Any]) -> dict[str, Any]:
         "mlp_width": raw.get("n_inner", 4 * raw["n_embd"]),
         "norm_eps": raw.get("layer_norm_epsilon", 1e-5),
         "activation": _activation(raw.get("activation_function", "gelu_new")),
+        "gated_mlp": False,
         "tied_embeddings": raw.get("tie_word_embeddings", True),
         "qkv_bias": True,
         "output_bias": True,

@@ -1,10 +1,12 @@
 """All that passes between the core and a worker, and how it is framed. Nothing is pickled.
 
+    Station ->                         (from the worker's own host)
     Load ->      <- Loading ... Loaded
     Allocate ->  <- Ready
-    Step ->      <- StepResult          (any number, in order, several in flight)
+    Step ->      <- StepResult         (in order, several in flight; only the rank that samples answers)
 
-A worker may answer anything with `Failed`, and then exits.
+Every worker gets the same commands. A worker sends a `Heartbeat` each second, and may answer anything
+with `Failed`, after which it exits.
 """
 
 import struct
@@ -14,19 +16,39 @@ import msgspec
 from yoke.config import EngineConfig
 from yoke.model_config import ModelConfig
 from yoke.sampling import Sampler, Score
-from yoke.shard import Shard
+from yoke.shard import Plan
+
+
+class Station(msgspec.Struct, tag=True):
+    """What only the worker's host knows. It never crosses a network."""
+
+    rank: int
+    folder: str
+    threads: int
+    cpus: list[int]
+    memory: int  # a descriptor of the memory that this host's workers share
+    address: str  # of this host, as the others reach it
 
 
 class Load(msgspec.Struct, tag=True):
     config: EngineConfig
     model: ModelConfig
-    folder: str
-    shard: Shard
-    threads: int
+    plan: Plan
+
+
+class Notice(msgspec.Struct, tag=True):
+    """Part of the rendezvous: a worker posts it, and the core passes it to all."""
+
+    key: str
+    value: bytes
+
+
+class Heartbeat(msgspec.Struct, tag=True):
+    progress: int  # changes for as long as the worker gets anything done
 
 
 class Loading(msgspec.Struct, tag=True):
-    layers: int  # loaded so far
+    """One more layer is loaded."""
 
 
 class Loaded(msgspec.Struct, tag=True):
@@ -42,6 +64,7 @@ class Allocate(msgspec.Struct, tag=True):
 
 class Ready(msgspec.Struct, tag=True):
     backend: str  # a description, for the log
+    pid: int
 
 
 class Failed(msgspec.Struct, tag=True):
@@ -91,8 +114,8 @@ class StepResult(msgspec.Struct, tag=True):
     prompt_scores: dict[int, list[Score]] = {}
 
 
-Command = Load | Allocate | Step
-Report = Loading | Loaded | Ready | Failed | StepResult
+Command = Load | Notice | Allocate | Step
+Report = Heartbeat | Notice | Loading | Loaded | Ready | Failed | StepResult
 
 HEADER = struct.Struct("<I")  # the length of the MessagePack body that follows
 _encoder = msgspec.msgpack.Encoder()

@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -24,27 +25,42 @@ def free_memory() -> int:
     return max(free, 0)
 
 
-def cores() -> list[list[int]]:
-    """The physical cores in reach, each as its logical processors, node by node."""
+class Core(NamedTuple):
+    numa_node: str
+    cpus: list[int]  # its logical processors
+
+
+def cores() -> list[Core]:
+    """The physical cores that the affinity mask allows, node by node."""
     found: dict[tuple[str, str], list[int]] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
         folder = Path(f"/sys/devices/system/cpu/cpu{cpu}")
         node = "".join(path.name for path in folder.glob("node*"))
         siblings = "".join(_words(folder / "topology/thread_siblings_list")) or str(cpu)
         found.setdefault((node, siblings), []).append(cpu)
-    return [found[key] for key in sorted(found, key=lambda key: key[0])]
+    return sorted(Core(node, cpus) for (node, _), cpus in found.items())
 
 
-def core_quota() -> float:
-    """How many cores' worth of time the cgroups allow."""
-    quota = math.inf
+def usable_cores() -> int:
+    """How many threads can be kept busy, given the cores and the cgroups' quota."""
+    usable = len(cores())
     for group in _groups("cpu"):
         limit = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(
             group / "cpu.cfs_period_us"
         )
         if limit and limit[0].isdigit():
-            quota = min(quota, int(limit[0]) / int(limit[1]))
-    return quota
+            usable = min(usable, math.ceil(int(limit[0]) / int(limit[1])))
+    return usable
+
+
+def processors_for(worker: int, workers: int, available: Sequence[Core]) -> list[int]:
+    """Where one of a host's workers may run: the NUMA nodes that its share of the cores lies on.
+
+    Its memory is then local, while within a node the kernel stays free to move a thread off a busy core.
+    """
+    first, last = len(available) * worker // workers, (len(available) * (worker + 1) - 1) // workers
+    nodes = {core.numa_node for core in available[first : last + 1]}
+    return [cpu for core in available if core.numa_node in nodes for cpu in core.cpus]
 
 
 def _groups(controller: str) -> Iterator[Path]:

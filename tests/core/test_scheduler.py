@@ -7,11 +7,12 @@ wrongly, freed early or never written shows at once.
 import random
 from collections import deque
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import pytest
 
 from yoke.config import EngineConfig
-from yoke.core.messages import Add, Capacity
+from yoke.core.messages import Add
 from yoke.core.scheduler import Scheduler
 from yoke.protocol import StepResult
 from yoke.sampling import Sampler, Score
@@ -45,11 +46,22 @@ class Reply:
 
 
 class Simulation:
-    def __init__(self, blocks, depth=2, **settings):
-        self.config, self.depth = EngineConfig(**settings), depth
-        self.scheduler = Scheduler(self.config, Capacity(blocks * BLOCK, blocks, BLOCK))
-        self.flights, self.rows, self.cache = deque(), {}, {}
+    def __init__(self, blocks, depth=2, stages=1, **settings):
+        self.config = SimpleNamespace(**vars(EngineConfig(**settings)) | {"block_size": BLOCK})
+        self.blocks, self.depth, self.stages = blocks, depth, stages
+        self.scheduler = Scheduler(self.config)
+        self.begin()
+        self.poison, self.crashed = set(), []
         self.adds, self.replies, self.finished, self.computed = {}, {}, [], 0
+
+    def begin(self):
+        self.scheduler.begin(self.blocks, self.stages)
+        self.flights, self.rows, self.cache = deque(), {}, {}
+
+    def crash(self):
+        self.crashed.append({request.id for flight in self.flights for request in flight.requests})
+        self.take(self.scheduler.crash(self.flights, "boom"))
+        self.begin()
 
     def add(self, prompt, max_tokens, sampler=None, **options):
         add = Add(len(self.adds), prompt, max_tokens, sampler or Sampler(seed=0), **options)
@@ -62,17 +74,25 @@ class Simulation:
             assert flight.tokens <= self.config.max_num_batched_tokens
             self.flights.append(flight)
         assert self.flights or not self.scheduler.requests, "stuck"
-        if self.flights:
+        if not self.flights:
+            return
+        oldest = zip(self.flights[0].requests, self.flights[0].chunks, strict=True)
+        if any(request.id in self.poison and chunk.sample for request, chunk in oldest):
+            self.crash()
+        else:
             flight = self.flights.popleft()
-            for update in self.scheduler.retire(flight, self.execute(flight)):
-                reply = self.replies[update.request_id]
-                assert not reply.finish
-                reply.tokens += update.tokens
-                reply.cached, reply.finish = update.cached_tokens, update.finish
-                if update.prompt_scores is not None:
-                    assert reply.prompt_scores is None
-                    reply.prompt_scores = update.prompt_scores
-                self.finished += [update.request_id] * bool(update.finish)
+            self.take(self.scheduler.retire(flight, self.execute(flight)))
+
+    def take(self, updates):
+        for update in updates:
+            reply = self.replies[update.request_id]
+            assert not reply.finish
+            reply.tokens += update.tokens
+            reply.cached, reply.finish = update.cached_tokens, update.finish
+            if update.prompt_scores is not None:
+                assert reply.prompt_scores is None
+                reply.prompt_scores = update.prompt_scores
+            self.finished += [update.request_id] * bool(update.finish)
 
     def drain(self):
         for _ in range(20_000):
@@ -106,7 +126,8 @@ class Simulation:
                 result.prompt_scores[chunk.row] = [score(tokens[:end]) for end in ends]
             if chunk.sample:
                 result.tokens[chunk.row] = next_token(tokens, admission.sampler)
-                tokens.append(result.tokens[chunk.row])
+                if self.stages == 1:  # the first stage of a pipeline never sees it
+                    tokens.append(result.tokens[chunk.row])
         return result
 
 
@@ -116,7 +137,8 @@ def test_every_request_ends_with_its_own_reply_and_nothing_leaks(seed):
     blocks = rng.randint(2, 24)
     run = Simulation(
         blocks,
-        depth=rng.randint(1, 3),
+        depth=rng.randint(1, 4),
+        stages=rng.choice([1, 1, 2, 3]),
         max_num_seqs=rng.randint(1, 8),
         max_num_batched_tokens=rng.choice([1, 3, 7, 64]),
         enable_prefix_caching=rng.random() < 0.8,
@@ -136,6 +158,8 @@ def test_every_request_ends_with_its_own_reply_and_nothing_leaks(seed):
         if run.scheduler.requests and rng.random() < 0.05:
             aborted.add(victim := rng.choice(list(run.scheduler.requests)))
             run.scheduler.end(victim)
+        if rng.random() < 0.01 and len(run.crashed) < 3:
+            run.crash()
         run.tick()
     run.drain()
 
@@ -177,3 +201,28 @@ def test_equal_priorities_go_in_order_of_arrival():
     run.drain()
     assert run.scheduler.preemptions
     assert run.finished == list(range(8))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_only_a_request_that_twice_crashed_alone_is_blamed(seed):
+    rng = random.Random(seed)
+    run = Simulation(30, stages=rng.randint(1, 2), depth=3, max_num_batched_tokens=rng.choice([5, 64]))
+    for _ in range(8):
+        run.add(rng.choices(range(11), k=rng.randint(1, 20)), 10)
+    run.poison = set(rng.sample(range(8), 2))
+    run.drain()
+    for request_id, reply in run.replies.items():
+        if request_id in run.poison:
+            assert reply.finish == "error" and run.crashed.count({request_id}) >= 2
+        else:
+            assert (reply.tokens, reply.finish) == expected_reply(run.adds[request_id])
+    assert len(run.crashed) <= 8
+
+
+def test_a_pipeline_has_requests_in_every_stage():
+    run = Simulation(100, stages=3, depth=4)
+    for token in range(12):
+        run.add([token] * 3, 20)
+    for _ in range(10):
+        run.tick()
+    assert [len(flight.chunks) for flight in run.flights] == [4, 4]

@@ -34,16 +34,25 @@ class Heads:
 
 class Model(Protocol):
     def forward(self) -> Rows:
-        """The residual stream after the last layer, [T, W]."""
+        """The residual stream after this rank's last layer, [T, W]."""
 
     def logits(self, x: Rows) -> Rows:
-        """This rank's share of the vocabulary's logits, for rows of the residual stream."""
+        """The logits of rows of the residual stream. Only in the last stage."""
 
 
 class Backend(ABC):
+    """One rank's device. The ranks of a stage make the same calls in the same order, and all hold the
+    whole residual stream: an operation that writes to it sums their parts, in the order of rank.
+    """
+
     description: str
     kv_bytes: int  # of one number in the cache
     logit_rows: int  # most rows in one call of `project`
+
+    @property
+    @abstractmethod
+    def progress(self) -> int:
+        """Changes often while a step advances. It is read from another thread."""
 
     # Weights. The tensors may be views of a mapped file, so a back end copies what it keeps.
 
@@ -85,6 +94,18 @@ class Backend(ABC):
         `qkv` is [T, (queries + 2 kv) D]. `rotation` is RoPE's [positions, D]: cosines, then sines.
         """
 
+    @abstractmethod
+    def logits(self, x: Rows, head: Matrix) -> Rows:
+        """`head` has this rank's share of the vocabulary. The stage's first rank gets all the shares."""
+
+    @abstractmethod
+    def receive(self) -> Rows:
+        """The residual stream, from the stage before."""
+
+    @abstractmethod
+    def send(self, x: Rows) -> None:
+        """Pass the residual stream to the stage after."""
+
     # Running.
 
     @abstractmethod
@@ -100,8 +121,8 @@ class Backend(ABC):
 
     @abstractmethod
     def sample(self, draws: Draws) -> Indices:
-        """A token for each row of logits, or NOT_FINITE. The logits stay as they are."""
+        """A token for each row of logits, or NOT_FINITE. The first rank draws, and tells the others."""
 
     @abstractmethod
     def score(self, rows: Sequence[int], tokens: Sequence[int], top: int) -> list[Score]:
-        """The standing of each token in its row of logits, with the `top` likeliest."""
+        """Each token's standing in its row of logits, with the `top` likeliest. Only in the first rank."""

@@ -1,10 +1,10 @@
 """Plain PyTorch in float32: slow, short, and the oracle for the other back ends."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,16 @@ from torch.nn import functional
 
 from yoke.backends.base import Backend, Heads, Model
 from yoke.backends.batch import LARGEST_LOGIT, Batch, Draws, Indices, uniform
-from yoke.model_config import Activation
+from yoke.backends.network import Network
+from yoke.model_config import Activation, ModelConfig
 from yoke.protocol import NOT_FINITE
 from yoke.sampling import Score
-from yoke.shard import Span
+from yoke.shard import Place, Span
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": functional.silu, "gelu_tanh": partial(functional.gelu, approximate="tanh")}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+}
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,15 @@ class ReferenceBackend(Backend):
     kv_bytes = 4
     logit_rows = 128
 
+    def __init__(self, model: ModelConfig, place: Place, network: Network) -> None:
+        self._width, self._place, self._network = model.width, place, network
+        self._others = [rank for rank in place.stage if rank != place.rank]
+        self._operations = 0
+
+    @property
+    def progress(self) -> int:
+        return self._operations
+
     def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Dense:
         return Dense(self.vector(weight), None if bias is None else self.vector(bias), gated)
 
@@ -47,6 +60,7 @@ class ReferenceBackend(Backend):
         held = (self._tokens >= vocab.start) & (self._tokens < vocab.stop)
         x = torch.zeros(len(held), table.weight.shape[1])
         x[held] = table.weight[self._tokens[held] - vocab.start]
+        x = self._sum(x)
         return x if positions is None else x + positions[self._positions]
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
@@ -55,6 +69,7 @@ class ReferenceBackend(Backend):
         return functional.layer_norm(x, weight.shape, weight, bias, eps)
 
     def linear(self, x: Tensor, matrix: Dense, activation: Activation | None = None) -> Tensor:
+        self._operations += 1
         y = functional.linear(x, matrix.weight, matrix.bias)
         if activation is None:
             return y
@@ -64,7 +79,7 @@ class ReferenceBackend(Backend):
         return _ACTIVATIONS[activation](y)
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Dense) -> Tensor:
-        return residual + self.linear(x, matrix)
+        return residual + self._sum(self.linear(x, matrix))
 
     def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, rotation: Tensor | None) -> Tensor:
         counts = [len(heads.queries), len(heads.kv), len(heads.kv)]
@@ -75,6 +90,7 @@ class ReferenceBackend(Backend):
         readers = torch.arange(heads.queries.start, heads.queries.stop) // heads.group - heads.kv.start
         outputs = []
         for tokens, slots in self._chunks:
+            self._operations += 1
             positions = self._positions[tokens]
             cache[slots[positions]] = kv[tokens]
             keys, values = cache[slots][:, :, readers].permute(1, 2, 0, 3)  # each [heads, context, D]
@@ -82,6 +98,25 @@ class ReferenceBackend(Backend):
             output = functional.scaled_dot_product_attention(q[tokens].transpose(0, 1), keys, values, visible)
             outputs.append(output.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
+
+    def logits(self, x: Tensor, head: Dense) -> Tensor:
+        place, own = self._place, self.linear(x, head)
+        if not place.speaks:
+            self._network.exchange(sends={place.stage.start: [own]})
+            return own
+        shares = {rank: [torch.empty(len(x), len(place.plan.shards[rank].vocab))] for rank in self._others}
+        self._network.exchange(receives=shares)
+        return torch.cat([own, *(share for (share,) in shares.values())], dim=1)
+
+    def receive(self) -> Tensor:
+        assert self._place.before
+        x = torch.empty(len(self._tokens), self._width)
+        self._network.exchange(receives={self._place.before.start: [x]})
+        return x
+
+    def send(self, x: Tensor) -> None:
+        if self._place.speaks:
+            self._network.exchange(sends={rank: [x] for rank in self._place.after or ()})
 
     def capture(self, model: Model, batch: Batch) -> None:
         self._model, self._batch = model, batch
@@ -102,11 +137,22 @@ class ReferenceBackend(Backend):
         self._logits: Tensor = self._model.logits(self._residual[list(picks)])
 
     def sample(self, draws: Draws) -> Indices:
-        with np.errstate(over="ignore"):  # `uniform` wraps on purpose
-            return np.array([draw(*row, draws) for row in zip(self._logits, draws.settings, strict=True)])
+        tokens = np.empty(len(draws.settings), np.int64)
+        if self._place.speaks:
+            with np.errstate(over="ignore"):  # `uniform` wraps on purpose
+                tokens[:] = [draw(*row, draws) for row in zip(self._logits, draws.settings, strict=True)]
+            self._network.exchange(sends={rank: [tokens] for rank in self._others})
+        else:
+            self._network.exchange(receives={self._place.stage.start: [tokens]})
+        return tokens
 
     def score(self, rows: Sequence[int], tokens: Sequence[int], top: int) -> list[Score]:
         return [score(self._logits[row], token, top) for row, token in zip(rows, tokens, strict=True)]
+
+    def _sum(self, own: Tensor) -> Tensor:
+        parts = {rank: [torch.empty_like(own)] for rank in self._others}
+        self._network.exchange(sends={rank: [own] for rank in self._others}, receives=parts)
+        return functools.reduce(torch.add, (parts.get(rank, [own])[0] for rank in self._place.stage))
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:

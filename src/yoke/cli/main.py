@@ -5,7 +5,7 @@ import resource
 import sys
 
 from yoke import __version__
-from yoke.cli import bench, serve
+from yoke.cli import bench, plan, serve
 from yoke.errors import YokeError
 
 _MOST_FILES = 65536
@@ -16,6 +16,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"yoke {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     serve.register(commands.add_parser("serve", help="serve a model over OpenAI's API"))
+    plan.register(commands.add_parser("plan", help="show who would hold what, without loading weights"))
     bench.register(commands.add_parser("bench", help="measure latency, throughput or a running server"))
     return parser
 

@@ -5,6 +5,8 @@ import os
 import signal
 
 from yoke.cli.flags import add_engine_flags, add_flags, read_engine_flags, read_flags
+from yoke.errors import StartError
+from yoke.log import show_logs
 from yoke.server.settings import ServerConfig
 
 
@@ -12,6 +14,7 @@ def register(parser: argparse.ArgumentParser) -> None:
     parser.description = "Serve a model over OpenAI's API."
     parser.usage = "%(prog)s [MODEL] [options]"
     add_flags(parser, "server", ServerConfig)
+    parser.add_argument("--headless", action="store_true", help="run workers for the head, and no API")
     add_engine_flags(parser)
     parser.set_defaults(run=_run)
 
@@ -25,6 +28,15 @@ def _run(arguments: argparse.Namespace) -> None:
         vars(arguments).setdefault("api_key", [key])
     config, settings = read_engine_flags(arguments), read_flags(arguments, ServerConfig)
 
-    from yoke.server.launch import serve
+    if config.node_rank:
+        from yoke.cluster.node import serve_node
+        from yoke.cluster.wire import read_token
 
-    serve(config, settings)
+        show_logs()
+        serve_node(config, config.node_rank, read_token())
+    elif arguments.headless:
+        raise StartError("--headless is for the nodes from --node-rank 1 on. Node 0 serves the API.")
+    else:
+        from yoke.server.launch import serve
+
+        serve(config, settings)

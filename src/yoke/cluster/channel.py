@@ -17,12 +17,14 @@ class Channel:
         if not self._writer.is_closing():  # `receive` tells of the loss
             self._writer.write(frame(message))
 
-    async def receive(self) -> Any:
-        """The next message, or None once the stream has ended."""
+    async def receive(self, most_bytes: int = 2**32) -> Any:
+        """The next message, or None if the stream has ended or holds something else."""
         try:
             (length,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
+            if length > most_bytes:
+                return None
             return self._decoder.decode(await self._reader.readexactly(length))
-        except (asyncio.IncompleteReadError, OSError):
+        except (asyncio.IncompleteReadError, OSError, ValueError, RecursionError):
             return None
 
     def close(self) -> None:

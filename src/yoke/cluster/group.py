@@ -1,82 +1,113 @@
-"""The workers of one epoch, from their start to their end."""
+"""The workers of one epoch. They start together, and when one fails, all are stopped."""
 
 import asyncio
-import logging
-import math
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from tqdm import tqdm
 
-from yoke import resources
-from yoke.cluster.capacity import check_context, size_cache
-from yoke.cluster.process import WorkerProcess
-from yoke.config import EngineConfig
+from yoke.cluster.host import Host
+from yoke.cluster.watchdog import Watchdog
 from yoke.errors import StartError
-from yoke.model_config import ModelConfig
-from yoke.protocol import Allocate, Failed, Load, Loaded, Loading, Ready, Report, Step, StepResult
-from yoke.shard import Shard, Span
+from yoke.protocol import (
+    Admission,
+    Allocate,
+    Chunk,
+    Command,
+    Failed,
+    Heartbeat,
+    Load,
+    Loaded,
+    Loading,
+    Notice,
+    Ready,
+    Report,
+    Step,
+    StepResult,
+)
 
-logger = logging.getLogger(__name__)
-Expected = TypeVar("Expected", bound=Report)
+Expected = TypeVar("Expected", Loaded, Ready)
 
 
 class Group:
+    """Once it is ready, `hear` gets each step's result in order, and at most one `Failed`, last."""
+
     def __init__(
-        self,
-        config: EngineConfig,
-        model: ModelConfig,
-        folder: Path,
-        hear: Callable[[StepResult | Failed], None],
+        self, epoch: int, load: Load, hosts: Mapping[int, Host], hear: Callable[[StepResult | Failed], None]
     ) -> None:
-        self._config, self._model, self._folder, self._hear = config, model, folder, hear
-        self._reports: asyncio.Queue[Report] = asyncio.Queue()
-        self._worker: WorkerProcess | None = None
-        self._ready = False
+        self.plan = load.plan
+        self.culprit: int | None = None  # the rank that failed first, if that is known
+        self._epoch, self._load, self._hear = epoch, load, hear
+        self._hosts = {node: hosts[node] for node in self.plan.nodes}
+        self._answers: asyncio.Queue[tuple[int, Loaded | Ready] | Failed] = asyncio.Queue()
+        self._watchdog = Watchdog(len(self.plan.shards), load.config.worker_timeout, self._fail)
+        self._submitted = self._answered = 0
+        self._ready = self._stopped = False
 
-    async def start(self) -> Allocate:
-        config, model = self._config, self._model
-        wanted = check_context(config, model)
-        self._worker = await WorkerProcess.start(self._route)
-        sizes = (model.layers, model.heads, model.kv_heads, model.mlp_width, model.vocab_size)
-        threads = math.ceil(min(len(resources.cores()), resources.core_quota()))
-        self._worker.send(
-            Load(config, model, str(self._folder), Shard(*(Span(0, n) for n in sizes)), threads)
-        )
-        with tqdm(total=model.layers, desc="Loading weights", unit="layer", disable=None) as self._bar:
-            loaded = await self._expect(Loaded)
-        if loaded.unread:
-            raise StartError(
-                f"The checkpoint has tensors that the model does not use: {', '.join(loaded.unread[:5])}."
-            )
-        allocate = Allocate(*size_cache(config, model, [(loaded.free_bytes, loaded.token_bytes)]))
-        if allocate.max_model_len < wanted:
-            logger.warning("The context is reduced from %d to %d tokens", wanted, allocate.max_model_len)
-        self._worker.send(allocate)
-        await self._expect(Ready)
+    async def load(self) -> list[Loaded]:
+        layers = sum(len(shard.layers) for shard in self.plan.shards)
+        shown = "{l_bar}{bar}| {elapsed}<{remaining}"
+        with tqdm(total=layers, desc="Loading weights", bar_format=shown, disable=None) as self._bar:
+            for node, host in self._hosts.items():
+                await host.launch(self.plan.ranks_on(node), self._route)
+            self._broadcast(self._load)
+            return await self._gather(Loaded)
+
+    async def allocate(self, sizes: Allocate) -> list[Ready]:
+        self._broadcast(sizes)
+        ready = await self._gather(Ready)
+        if self._stopped:  # between the last answer and now
+            await self._gather(Ready)
         self._ready = True
-        return allocate
+        self._watchdog.serving()
+        return ready
 
-    def submit(self, step: Step) -> None:
-        assert self._worker
-        self._worker.send(step)
+    def submit(self, admissions: list[Admission], chunks: list[Chunk]) -> None:
+        self._broadcast(Step(self._epoch, self._submitted, admissions, chunks))
+        self._submitted += 1
+        self._watchdog.busy = True
 
     def stop(self) -> None:
-        if self._worker:
-            self._worker.stop()
+        self._stopped = True
+        self._watchdog.stop()
+        for host in self._hosts.values():
+            host.halt()
 
-    def _route(self, report: Report) -> None:
-        if isinstance(report, Loading):
-            self._bar.update()
-        elif self._ready and isinstance(report, StepResult | Failed):
-            self._hear(report)
-        else:
-            self._reports.put_nowait(report)
+    def _broadcast(self, command: Command) -> None:
+        for host in self._hosts.values():
+            host.send(command)
 
-    async def _expect(self, kind: type[Expected]) -> Expected:
-        report = await self._reports.get()
-        if isinstance(report, Failed):
-            raise StartError(report.cause)
-        assert isinstance(report, kind)
-        return report
+    async def _gather(self, kind: type[Expected]) -> list[Expected]:
+        answers: dict[int, Expected] = {}
+        while len(answers) < len(self.plan.shards):
+            answer = await self._answers.get()
+            if isinstance(answer, Failed):
+                raise StartError(answer.cause)
+            rank, report = answer
+            assert isinstance(report, kind)
+            answers[rank] = report
+        return [answers[rank] for rank in sorted(answers)]
+
+    def _route(self, rank: int, report: Report) -> None:
+        if self._stopped:
+            return
+        self._watchdog.heard(rank, report.progress if isinstance(report, Heartbeat) else None)
+        match report:
+            case StepResult():
+                assert (report.epoch, report.number) == (self._epoch, self._answered)
+                self._answered += 1
+                self._watchdog.busy = self._answered < self._submitted
+                self._hear(report)
+            case Notice():
+                self._broadcast(report)
+            case Loading():
+                self._bar.update()
+            case Loaded() | Ready():
+                self._answers.put_nowait((rank, report))
+            case Failed():
+                self._fail(rank, report.cause)
+
+    def _fail(self, rank: int | None, cause: str) -> None:
+        self.culprit = rank
+        self.stop()
+        (self._hear if self._ready else self._answers.put_nowait)(Failed(cause))

@@ -8,47 +8,49 @@ import sys
 from collections.abc import Callable
 
 from yoke.cluster.channel import Channel
-from yoke.protocol import Command, Failed, Report
+from yoke.protocol import Command, Failed, Report, Station
 
 
 class WorkerProcess:
     """Started by exec, so the user's script needs no `__main__` guard and nothing is forked."""
 
     def __init__(
-        self, process: subprocess.Popen[bytes], channel: Channel, hear: Callable[[Report], None]
+        self, station: Station, channel: Channel, theirs: socket.socket, hear: Callable[[Report], None]
     ) -> None:
-        self._process, self._channel = process, channel
+        self._rank, self._channel = station.rank, channel
+        self._process = subprocess.Popen(
+            # -P: a file in the working directory must not shadow a module.
+            [sys.executable, "-P", "-m", "yoke.worker", str(theirs.fileno())],
+            pass_fds=[theirs.fileno(), station.memory],
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C is for the parent, which decides when workers stop
+        )
+        channel.send(station)
         self._listener = asyncio.create_task(self._listen(hear))
 
     @classmethod
-    async def start(cls, hear: Callable[[Report], None]) -> "WorkerProcess":
+    async def start(cls, station: Station, hear: Callable[[Report], None]) -> "WorkerProcess":
         ours, theirs = socket.socketpair()
         with theirs:
-            channel = Channel(*await asyncio.open_unix_connection(sock=ours), Report)
-            process = subprocess.Popen(
-                # -P: a file in the working directory must not shadow a module.
-                [sys.executable, "-P", "-m", "yoke.worker", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C is for the parent, which decides when workers stop
-            )
-        return cls(process, channel, hear)
+            return cls(station, Channel(*await asyncio.open_unix_connection(sock=ours), Report), theirs, hear)
 
     def send(self, command: Command) -> None:
         self._channel.send(command)
 
-    def stop(self) -> None:
+    def kill(self) -> None:
         """A worker holds nothing worth saving."""
         self._listener.cancel()
         self._process.kill()
-        self._process.wait()
         self._channel.close()
 
+    def wait(self) -> None:
+        self._process.wait()
+
     async def _listen(self, hear: Callable[[Report], None]) -> None:
-        while report := await self._channel.receive():
+        while (report := await self._channel.receive()) is not None:
             hear(report)
         status = self._process.wait()
-        ending = (
-            f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-        )
-        hear(Failed(f"The worker (pid {self._process.pid}) {ending}."))
+        ending = f"exited with status {status}"
+        if status < 0:
+            ending = f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        hear(Failed(f"Worker {self._rank} (pid {self._process.pid}) {ending}."))

@@ -28,7 +28,7 @@ class Engine:
         self._deliver = deliver
         self._ready: Future[Capacity] = Future()
         self._steps = StepLoop(config, model, folder, deliver)
-        self._lock = threading.Lock()  # orders `send` and the end, so that no request goes unanswered
+        self._lock = threading.RLock()  # orders `send` and the end, so that no request goes unanswered
         self._ended: str | None = None
         self._loop = uvloop.new_event_loop()
         self._task = self._loop.create_task(self._steps.run(self._ready.set_result))
@@ -74,13 +74,20 @@ class Engine:
             self.failure = f"The core failed with {type(error).__name__}: {error}"
         with self._lock:
             self._ended = self.failure or "The engine was shut down."
-        self._loop.run_until_complete(asyncio.sleep(0))  # lets cancelled tasks and transports finish
-        self._loop.close()
         if not self._ready.done():
             self._ready.set_exception(StartError(self._ended))
         self._refuse(self._steps.open_requests())
+        self._loop.run_until_complete(_wind_down())
+        self._loop.close()
 
     def _refuse(self, request_ids: list[int]) -> None:
         self._deliver(
             [Update(request_id, [], finish="error", error=self._ended) for request_id in request_ids]
         )
+
+
+async def _wind_down() -> None:
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)

@@ -1,8 +1,9 @@
-"""The one loop: take in messages, retire finished steps, and keep the workers' queue full."""
+"""The one loop: take in messages, retire finished steps, keep the workers' queue full, and recover."""
 
 import asyncio
-import itertools
+import logging
 import random
+import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -10,14 +11,17 @@ from pathlib import Path
 import msgspec
 
 from yoke.cluster.group import Group
+from yoke.cluster.supervisor import Supervisor
 from yoke.config import EngineConfig
 from yoke.core.messages import Abort, Add, Capacity, Health, Update
 from yoke.core.scheduler import Flight, Scheduler
-from yoke.errors import EngineError
+from yoke.errors import EngineError, StartError, YokeError
 from yoke.model_config import ModelConfig
-from yoke.protocol import Failed, Step, StepResult
+from yoke.protocol import Allocate, Failed, StepResult
 
-DEPTH = 2
+logger = logging.getLogger(__name__)
+
+_STABLE_SECONDS = 300  # workers that last this long have done well, even if no request came
 
 
 class StepLoop:
@@ -26,38 +30,47 @@ class StepLoop:
     ) -> None:
         self.health: Health = "starting"
         self.inbox: deque[Add | Abort | StepResult | Failed] = deque()
+        self.scheduler = Scheduler(config)
         self._config, self._deliver = config, deliver
-        self._group = Group(config, model, folder, self._hear)
-        self._scheduler: Scheduler | None = None
+        self._supervisor = Supervisor(config, model, folder, self._hear)
         self._seeds = random.Random(config.seed)
         self._woken = asyncio.Event()
+        self._restarts = 0  # in a row, without progress
 
     def wake(self) -> None:
         self._woken.set()
 
     def open_requests(self) -> list[int]:
         unseen = [message.request_id for message in self.inbox if isinstance(message, Add)]
-        return [*(self._scheduler.requests if self._scheduler else ()), *unseen]
+        return [*self.scheduler.requests, *unseen]
 
     async def run(self, ready: Callable[[Capacity], None]) -> None:
+        """Ends only by an error, or when it is cancelled."""
+        cause = None
         try:
-            sizes = await self._group.start()
-            capacity = Capacity(sizes.max_model_len, sizes.blocks, self._config.block_size)
-            self._scheduler = Scheduler(self._config, capacity)
+            group, sizes = await self._supervisor.start()
             self.health = "ready"
-            ready(capacity)
-            await self._serve(self._scheduler)
+            ready(Capacity(sizes.max_model_len, sizes.blocks, self._config.block_size))
+            while True:
+                failure = await self._serve(group, sizes)
+                self.health = "recovering"
+                group, sizes = await self._restart(failure)
+                self.health = "ready"
+        except YokeError as error:
+            cause = str(error)
+            raise
         finally:
-            self._group.stop()
+            self._supervisor.close(cause)
 
-    async def _serve(self, scheduler: Scheduler) -> None:
+    async def _serve(self, group: Group, sizes: Allocate) -> str:
+        """Returns the cause when the group fails."""
+        scheduler, began = self.scheduler, time.monotonic()
+        scheduler.begin(sizes.blocks, len(group.plan.stages))
         flights: deque[Flight] = deque()
-        numbers = itertools.count()
         while True:
-            await self._woken.wait()
-            self._woken.clear()
             updates: list[Update] = []
-            while self.inbox:
+            failure = None
+            while self.inbox and failure is None:
                 match message := self.inbox.popleft():
                     case StepResult():
                         updates += scheduler.retire(flights.popleft(), message)
@@ -66,13 +79,33 @@ class StepLoop:
                     case Abort():
                         scheduler.end(message.request_id)
                     case Failed():
-                        self._deliver(updates)
-                        raise EngineError(message.cause)
-            while len(flights) < DEPTH and (flight := scheduler.schedule()):
+                        failure = message.cause
+                        updates += scheduler.crash(flights, failure)
+            while failure is None and len(flights) < group.plan.depth and (flight := scheduler.schedule()):
                 flights.append(flight)
-                self._group.submit(Step(0, next(numbers), flight.admissions, flight.chunks))
+                group.submit(flight.admissions, flight.chunks)
             if updates:
+                self._restarts = 0
                 self._deliver(updates)
+            if failure is not None:
+                if time.monotonic() - began > _STABLE_SECONDS:
+                    self._restarts = 0
+                return failure
+            await self._woken.wait()
+            self._woken.clear()
+
+    async def _restart(self, failure: str) -> tuple[Group, Allocate]:
+        while self._restarts < self._config.max_restarts:
+            logger.warning("%s Restarting the workers.", failure)
+            self._restarts += 1
+            try:
+                return await self._supervisor.restart()
+            except StartError as error:
+                failure = str(error)
+        raise EngineError(
+            f"The workers failed after {self._restarts} restarts in a row without progress, "
+            f"which is --max-restarts. The last cause: {failure}"
+        )
 
     def _hear(self, report: StepResult | Failed) -> None:
         self.inbox.append(report)

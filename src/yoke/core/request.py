@@ -38,6 +38,7 @@ class Request:
         self.prompt_scores: list[Score] | None = None if add.sampler.prompt_logprobs is None else []
         self.seat: Seat | None = None
         self.ended = False
+        self.crashes = 0  # of the workers, with this request in flight, since its last token
         self._keys = [root_key(add.cache_salt)]
 
     def key(self, index: int, block_size: int) -> bytes:

@@ -13,16 +13,20 @@ import bisect
 import itertools
 import math
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from yoke.config import EngineConfig
 from yoke.core.blocks import BlockPool
-from yoke.core.messages import Add, Capacity, Update
+from yoke.core.messages import Add, Update
 from yoke.core.request import Request, Seat
 from yoke.protocol import NOT_FINITE, Admission, Chunk, StepResult
 
 _rank = attrgetter("rank")
+# Crashes with a request in flight and no token for it in between. A suspect runs alone until it has one.
+_SUSPECT = 2
+_GUILTY = _SUSPECT + 2
 
 
 @dataclass(slots=True)
@@ -36,18 +40,38 @@ class Flight:
 
 
 class Scheduler:
-    def __init__(self, config: EngineConfig, capacity: Capacity) -> None:
-        self.pool = BlockPool(capacity.blocks)
+    def __init__(self, config: EngineConfig) -> None:
         self.requests: dict[int, Request] = {}
         self.waiting: list[Request] = []  # both in order of rank
         self.running: list[Request] = []
         self.preemptions = 0
-        self._block_size = capacity.block_size
+        self._block_size = config.block_size
         self._budget = config.max_num_batched_tokens
         self._caching = config.enable_prefix_caching
-        self._rows = list(reversed(range(config.max_num_seqs)))
-        self._leaving = 0
+        self._max_rows = config.max_num_seqs
+        self._suspects: list[Request] = []
         self._arrivals = itertools.count()
+
+    def begin(self, blocks: int, stages: int) -> None:
+        """Workers have started, with an empty cache."""
+        self.pool = BlockPool(blocks)
+        self._stages = stages
+        self._rows = list(reversed(range(self._max_rows)))
+        self._leaving = 0
+
+    def crash(self, flights: Iterable[Flight], cause: str) -> list[Update]:
+        """The workers are gone, and these steps with them. As in a preemption, every request waits again."""
+        for request in {request for flight in flights for request in flight.requests}:
+            request.crashes += 1
+        for request in self.requests.values():
+            request.seat = None
+        self.running, self.waiting = [], sorted(self.requests.values(), key=_rank)
+        error = f"This request was dropped after it twice crashed a worker while running alone. {cause}"
+        guilty = [request for request in self.waiting if request.crashes >= _GUILTY]
+        for request in guilty:
+            self.end(request.id)
+        self._suspects = [request for request in self.waiting if request.crashes >= _SUSPECT]
+        return [Update(request.id, [], finish="error", error=error) for request in guilty]
 
     def add(self, add: Add) -> None:
         request = self.requests[add.request_id] = Request(add, next(self._arrivals))
@@ -66,16 +90,16 @@ class Scheduler:
 
     def schedule(self) -> Flight | None:
         """The next step, or None if nothing can be done until a step retires or a request arrives."""
+        while self._suspects and (self._suspects[0].ended or not self._suspects[0].crashes):
+            if (cleared := self._suspects.pop(0)) in self.running:
+                self._vacate(cleared)
         flight = Flight()
-        turns = deque(self.running)
-        admitting = True
-        while flight.tokens < self._budget:
-            if admitting and self.waiting and (not turns or self.waiting[0].priority < turns[0].priority):
-                admitting = self._admit(self.waiting[0], flight)
-            elif turns:
-                admitting &= self._advance(turns.popleft(), flight)
-            else:
-                break
+        if not self._suspects:
+            self._fill(flight)
+        elif self._suspects[0].seat:
+            self._advance(self._suspects[0], flight)
+        elif not self._leaving:
+            self._admit(self._suspects[0], flight)
         return flight if flight.chunks else None
 
     def retire(self, flight: Flight, result: StepResult) -> list[Update]:
@@ -95,8 +119,19 @@ class Scheduler:
                     self.end(request.id)
         return updates
 
+    def _fill(self, flight: Flight) -> None:
+        turns = deque(self.running)
+        admitting = True
+        while flight.tokens < self._budget:
+            if admitting and self.waiting and (not turns or self.waiting[0].priority < turns[0].priority):
+                admitting = self._admit(self.waiting[0], flight)
+            elif turns:
+                admitting &= self._advance(turns.popleft(), flight)
+            else:
+                break
+
     def _admit(self, request: Request, flight: Flight) -> bool:
-        """Seat the first waiting request, with blocks for all its tokens. False if it has to wait."""
+        """Seat a waiting request, with blocks for all its tokens. False if it has to wait."""
         reusable = request.reusable // self._block_size if self._caching else 0
         hits = self.pool.cached_prefix(request.key(index, self._block_size) for index in range(reusable))
         if len(hits) < reusable and self._is_being_computed(request, len(hits)):
@@ -133,7 +168,11 @@ class Scheduler:
         seat = request.seat
         if seat is None or seat.leaving:  # preempted earlier in this step
             return False
-        known = len(request.tokens) + seat.draws
+        # One stage keeps the token that it draws, and can go on at once. In a pipeline the token comes back
+        # through the core, and requests that decode are spread over the stages to keep each busy.
+        known = len(request.tokens) + (seat.draws if self._stages == 1 else 0)
+        if known == seat.issued + 1 and len(flight.chunks) * self._stages >= len(self.running):
+            return True
         # The last token is drawn and never read, unless the request is only a prompt.
         stop = min(
             known, max(request.limit - 1, request.prompt_length), seat.issued + self._budget - flight.tokens
@@ -180,6 +219,7 @@ class Scheduler:
             return None
 
         request.tokens += tokens
+        request.crashes = 0
         prompt_scores_due, request.prompt_scores = request.prompt_scores, None
         scores = [result.scores[chunk.row]] if chunk.row in result.scores else None
         return Update(

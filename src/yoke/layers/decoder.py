@@ -21,16 +21,21 @@ class Blueprint:
 
 
 class Decoder:
-    def __init__(self, context: Context, blueprint: Blueprint, progress: Callable[[int], None]) -> None:
+    """A stage of a pipeline is the same model, with parts absent."""
+
+    def __init__(self, context: Context, blueprint: Blueprint, progress: Callable[[], None]) -> None:
         self._context, self._vocabulary = context, blueprint.vocabulary
         layers = context.shard.layers
-        self._vocabulary.load_embedding()
+        self._first, self._last = layers.start == 0, layers.stop == context.config.layers
+        if self._first:
+            self._vocabulary.load_embedding()
         self._blocks: list[Layer] = []
-        for index in range(layers.start, layers.stop):
+        for index in layers:
             self._blocks.append(blueprint.block(index))
-            progress(len(self._blocks))
-        self._final_norm = blueprint.final_norm()
-        self._vocabulary.load_head()
+            progress()
+        if self._last:
+            self._final_norm = blueprint.final_norm()
+            self._vocabulary.load_head()
 
     @property
     def token_bytes(self) -> int:
@@ -47,10 +52,12 @@ class Decoder:
             layer.allocate(blocks, block_size, rotation)
 
     def forward(self) -> Rows:
-        x = self._vocabulary.embed()
+        x = self._vocabulary.embed() if self._first else self._context.backend.receive()
         for block in self._blocks:
             x = block(x)
+        if not self._last:
+            self._context.backend.send(x)
         return x
 
     def logits(self, x: Rows) -> Rows:
-        return self._vocabulary.head(self._final_norm(x))
+        return self._vocabulary.logits(self._final_norm(x))

@@ -25,10 +25,13 @@ class Vocabulary:
             self._positions = context.backend.vector(context.checkpoint.read(f"{name}.weight", shape))
 
     def load_head(self) -> None:
-        self.head = self._embedding if self._is_tied() else self._load(self._head_name)
+        self._head = self._embedding if self._is_tied() else self._load(self._head_name)
 
     def embed(self) -> Rows:
         return self._context.backend.embed(self._table, self._context.shard.vocab, self._positions)
+
+    def logits(self, x: Rows) -> Rows:
+        return self._context.backend.logits(x, self._head.matrix)
 
     @cached_property
     def _embedding(self) -> Linear:

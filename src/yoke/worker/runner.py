@@ -7,13 +7,14 @@ from yoke.backends.base import Backend
 from yoke.backends.batch import Batch
 from yoke.layers.decoder import Decoder
 from yoke.protocol import Allocate, Chunk, Load, Step, StepResult
+from yoke.shard import Place
 from yoke.worker.rows import RowTable
 
 Item = TypeVar("Item")
 
 
 class Runner:
-    def __init__(self, backend: Backend, decoder: Decoder, load: Load, sizes: Allocate) -> None:
+    def __init__(self, backend: Backend, decoder: Decoder, place: Place, load: Load, sizes: Allocate) -> None:
         config = load.config
         max_blocks = -(-sizes.max_model_len // config.block_size)
         max_tokens = min(config.max_num_batched_tokens, sizes.blocks * config.block_size)
@@ -21,6 +22,7 @@ class Runner:
         decoder.allocate(sizes.blocks, config.block_size, sizes.max_model_len)
         backend.capture(decoder, batch)
         self._backend, self._vocab_size = backend, load.model.vocab_size
+        self._place = place
         self._rows = RowTable(batch, self._vocab_size, sizes.blocks, sizes.max_model_len)
 
     def run(self, step: Step) -> StepResult:
@@ -31,6 +33,8 @@ class Runner:
             return result
         self._rows.fill_batch(step.chunks)
         self._backend.forward()
+        if self._place.after:
+            return result
 
         drawing = []  # each chunk that samples, with the index of its last token in the batch
         first = 0
@@ -53,7 +57,7 @@ class Runner:
             result.tokens[chunk.row] = token
             # The row's next step may be here already. After NOT_FINITE, the core discards its result.
             row.tokens.append(max(token, 0))
-            if row.sampler.logprobs is not None and token >= 0:
+            if row.sampler.logprobs is not None and token >= 0 and self._place.speaks:
                 wanted.setdefault(min(row.sampler.logprobs, self._vocab_size), []).append(index)
         for top, indices in wanted.items():
             scores = self._backend.score(indices, [tokens[index] for index in indices], top)
@@ -65,8 +69,9 @@ class Runner:
         scores = result.prompt_scores[chunk.row] = []
         for positions in self._slices(range(chunk.start, min(chunk.stop, row.prompt_length - 1))):
             self._backend.project([first + position - chunk.start for position in positions])
-            following = [row.tokens[position + 1] for position in positions]
-            scores += self._backend.score(range(len(positions)), following, top)
+            if self._place.speaks:
+                following = [row.tokens[position + 1] for position in positions]
+                scores += self._backend.score(range(len(positions)), following, top)
 
     def _slices(self, items: Sequence[Item]) -> Iterator[Sequence[Item]]:
         """Logits are computed a slice at a time, so their memory does not grow with the prompt."""

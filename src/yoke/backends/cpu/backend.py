@@ -12,12 +12,14 @@ from yoke.backends.cpu import attention, product, rowwise, sampling
 from yoke.backends.cpu.arena import Arena, round_up
 from yoke.backends.cpu.isa import ISA
 from yoke.backends.cpu.matrix import PackedMatrix
+from yoke.backends.cpu.peers import Peers
 from yoke.backends.cpu.simd import ACTIVATION, LANES
 from yoke.backends.cpu.tape import Buffer, Jobs, Tape
 from yoke.backends.cpu.team import Team
+from yoke.backends.network import Network
 from yoke.model_config import Activation, ModelConfig
 from yoke.sampling import Score
-from yoke.shard import Span
+from yoke.shard import Place, Span
 
 Table = NDArray[np.float32]
 _ENDINGS = {None: product.STORE, "silu": product.SILU, "gelu_tanh": product.GELU_TANH}
@@ -27,9 +29,11 @@ class CpuBackend(Backend):
     kv_bytes = 2
     logit_rows = 96
 
-    def __init__(self, model: ModelConfig, threads: int) -> None:
+    def __init__(self, model: ModelConfig, place: Place, threads: int, memory: int, network: Network) -> None:
+        """`memory` is a descriptor of the memory that this host's ranks share."""
         self.description = f"cpu ({ISA.name}, {threads} thread{'s' * (threads > 1)})"
-        self._vocab = model.vocab_size
+        self._width, self._vocab = model.width, model.vocab_size
+        self._place, self._network = place, network
         self._group = model.heads // model.kv_heads
         self._arena = Arena()
         scratch = max(
@@ -38,6 +42,13 @@ class CpuBackend(Backend):
             sampling.scratch_floats(model.vocab_size),
         )
         self._team = Team(threads, scratch, self._arena)
+        # Shared memory seldom gets huge pages, so a rank that has its host to itself does without.
+        alone = len(place.plan.ranks_on(place.plan.nodes[place.rank])) == 1
+        self._common = self._arena if alone else Arena(memory)
+
+    @property
+    def progress(self) -> int:
+        return self._team.progress
 
     def matrix(
         self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False
@@ -55,8 +66,9 @@ class CpuBackend(Backend):
 
     def embed(self, table: PackedMatrix, vocab: Span, positions: Table | None) -> Buffer:
         batch = self._batch
-        x = self._tape.buffer(len(batch.tokens), table.inputs, np.float32, batch.token_count)
-        table.look_up(self._tape, batch.tokens, vocab.start, x)
+        x = self._new_stream()
+        with self._peers.summing(self._tape, x, add=False) as part:
+            table.look_up(self._tape, batch.tokens, vocab.start, part)
         if positions is not None:
             self._gather(positions, batch.positions, x, add=True)
         return x
@@ -85,7 +97,8 @@ class CpuBackend(Backend):
         return y
 
     def add_linear(self, residual: Buffer, x: Buffer, matrix: PackedMatrix) -> Buffer:
-        matrix.multiply(self._tape, x, residual, product.ADD)
+        with self._peers.summing(self._tape, residual, add=True) as part:
+            matrix.multiply(self._tape, x, part, product.ADD if part is residual else product.STORE)
         return residual
 
     def attention(
@@ -94,11 +107,30 @@ class CpuBackend(Backend):
         assert heads.group == self._group
         return attention.attend(self._tape, self._batch, self._tasks, qkv, heads, cache, rotation)
 
+    def logits(self, x: Buffer, head: PackedMatrix) -> Buffer:
+        with self._peers.gathering(self._tape, x.count) as share:
+            head.multiply(self._tape, x, share, product.STORE)
+        return Buffer(self._peers.logits, self._vocab, x.count)
+
+    def receive(self) -> Buffer:
+        x = self._new_stream()
+        self._tape.interlude(lambda: self._peers.receive(x))
+        return x
+
+    def send(self, x: Buffer) -> None:
+        if self._place.speaks:
+            self._tape.interlude(lambda: self._peers.send(x))
+
     def capture(self, model: Model, batch: Batch) -> None:
         self._batch = batch
+        stream, logits = (len(batch.tokens), self._width), (self.logit_rows, self._vocab)
+        self._peers = Peers(self._place, stream, logits, self._common, self._team, self._network)
         self._body = self._tape = Tape(self._arena)
         self._tasks = attention.Tasks(self._tape, batch, self._group)
         residual = model.forward()
+        self._peers.meet(self._tape)
+        if self._place.after:
+            return
 
         self._head = self._tape = Tape(self._arena)
         self._picks: Indices = np.zeros(self.logit_rows, np.int64)
@@ -118,7 +150,7 @@ class CpuBackend(Backend):
         tokens = np.empty(len(draws.settings), np.int64)
         self._team.run(
             sampling.draw,
-            len(tokens),
+            len(tokens) if self._place.speaks else 0,
             logits=self._logits.array,
             stride=self._logits.stride,
             vocab=self._vocab,
@@ -128,7 +160,7 @@ class CpuBackend(Backend):
             history=draws.history,
             tokens=tokens,
         )
-        return tokens
+        return self._peers.share(tokens)
 
     def score(self, rows: Sequence[int], tokens: Sequence[int], top: int) -> list[Score]:
         logprobs, standings = (
@@ -151,6 +183,9 @@ class CpuBackend(Backend):
             Score(logprob[0], standing[0], standing[1:], logprob[1:])
             for logprob, standing in zip(logprobs.tolist(), standings.tolist(), strict=True)
         ]
+
+    def _new_stream(self) -> Buffer:
+        return self._tape.buffer(len(self._batch.tokens), self._width, np.float32, self._batch.token_count)
 
     def _gather(self, table: Table, indices: Indices, y: Buffer, *, add: bool) -> None:
         assert table.shape[1] <= y.stride

@@ -17,7 +17,7 @@ from yoke.backends.cpu.jit import compiled, parameter_types
 from yoke.backends.cpu.simd import LANES
 from yoke.backends.cpu.tile import STRIPS
 
-# The words of an entry. A kernel's address of zero ends the tape.
+# The words of an entry. A kernel's address of zero ends a stretch.
 ADDRESS, COUNT, BATCHED, TIMES, ARGUMENTS = range(5)
 MAX_ARGUMENTS = 20
 ENTRY = ARGUMENTS + MAX_ARGUMENTS
@@ -40,18 +40,20 @@ class Kernel:
         assert len(self._parameters) <= MAX_ARGUMENTS
 
     def words(self, arguments: dict[str, Any]) -> list[int]:
-        """The arguments as the tape stores them. A pointer is a contiguous array of its type, or None."""
+        """The arguments as the tape stores them. A pointer is an array of its type, or None."""
         assert len(arguments) == len(self._parameters), f"{self._name} was given {list(arguments)}"
         words = []
         for name, dtype in self._parameters:
             value = arguments[name]
             if dtype is not None and value is not None:
-                assert value.dtype == dtype and value.flags.c_contiguous, (
-                    f"{self._name}: {name} is not {dtype}"
-                )
+                assert value.dtype == dtype and _has_whole_rows(value), f"{self._name}: {name} is not {dtype}"
                 value = value.ctypes.data
             words.append(value or 0)
         return words + [0] * (MAX_ARGUMENTS - len(words))
+
+
+def _has_whole_rows(array: NDArray[Any]) -> bool:
+    return array.flags.c_contiguous or (array.ndim == 2 and array.strides[1] == array.itemsize)
 
 
 @dataclass(frozen=True)
@@ -73,14 +75,14 @@ class Buffer:
 
     @property
     def stride(self) -> int:
-        return int(self.array.shape[1])
+        return self.array.strides[0] // self.array.itemsize
 
 
 class Tape:
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
         self._entries: list[list[int]] = []
-        self._words: Indices | None = None
+        self._stretches: list[int | Callable[[], None]] = []
         self._held: list[Any] = []  # the arrays whose addresses are on the tape
         self._spare: dict[tuple[Any, ...], list[NDArray[Any]]] = {}
 
@@ -97,14 +99,18 @@ class Tape:
 
     def call(self, kernel: Kernel, jobs: Jobs, /, **arguments: Any) -> None:
         count = _ONE if jobs.count is None else jobs.count
-        self._entries.append(
-            [kernel.code.address, count.ctypes.data, jobs.batched, jobs.times, *kernel.words(arguments)]
-        )
+        header = [kernel.code.address, count.ctypes.data, jobs.batched, jobs.times]
+        self._entries.append(header + kernel.words(arguments))
         self._held += [count, *arguments.values()]
-        self._words = None
 
-    @property
-    def address(self) -> int:
-        if self._words is None:
-            self._words = np.array([*self._entries, [0] * ENTRY], np.int64)
-        return self._words.ctypes.data
+    def interlude(self, function: Callable[[], None]) -> None:
+        """Return to Python at this point of each replay, as a transfer over the network must."""
+        self.stretches().append(function)
+
+    def stretches(self) -> list[int | Callable[[], None]]:
+        """Runs of entries, by their address, and the interludes between them."""
+        if self._entries:
+            self._held.append(words := np.array([*self._entries, [0] * ENTRY], np.int64))
+            self._stretches.append(words.ctypes.data)
+            self._entries.clear()
+        return self._stretches

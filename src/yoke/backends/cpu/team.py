@@ -97,8 +97,17 @@ class Team:
         for member in range(1, size):
             threading.Thread(target=self._work, args=(member, 0), name="yoke-team", daemon=True).start()
 
+    @property
+    def progress(self) -> int:
+        """Changes with every job that is claimed."""
+        return hash((self._state[_OPENED], self._state[_UNCLAIMED]))
+
     def replay(self, tape: Tape) -> None:
-        self._work(0, tape.address)
+        for stretch in tape.stretches():
+            if isinstance(stretch, int):
+                self._work(0, stretch)
+            else:
+                stretch()
 
     def run(self, kernel: Kernel, jobs: int, /, **arguments: Any) -> None:
         """One call, now."""

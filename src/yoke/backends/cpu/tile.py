@@ -145,7 +145,18 @@ def _tile(form: _Form, widths: range) -> Any:
         ahead_step: int,
     ) -> None:
         assert a.type.pointee == (F32 if form.step is _widening else I16)
-        arguments: list[Any] = [a, a_stride, panel, panel_stride, pairs, c, c_stride, resume, ahead, ahead_step]
+        arguments: list[Any] = [
+            a,
+            a_stride,
+            panel,
+            panel_stride,
+            pairs,
+            c,
+            c_stride,
+            resume,
+            ahead,
+            ahead_step,
+        ]
         kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
         done = b.append_basic_block()
         shapes = b.switch(b.add(b.mul(strips, I64(TILE_ROWS)), rows), done)

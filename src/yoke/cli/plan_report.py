@@ -1,0 +1,85 @@
+"""What `yoke plan` prints."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from yoke import resources
+from yoke.cluster.capacity import HOST_SHARE, size_text, wanted_context
+from yoke.cluster.forecast import Forecast, all_layouts, forecast, recommend
+from yoke.cluster.plan import Device, token_bytes, weight_bytes
+from yoke.config import EngineConfig
+from yoke.errors import StartError
+from yoke.hub import locate
+from yoke.model_config import ModelConfig, read_model_config
+
+_COLUMNS = (
+    "Rank",
+    "Stage",
+    "Free",
+    "Layers",
+    "Heads",
+    "KV heads",
+    "MLP",
+    "Vocabulary",
+    "Weights",
+    "KV cache",
+)
+
+
+def show_plan(config: EngineConfig, memory: list[int] | None, chosen: bool) -> None:
+    """The layout of `config` if one was `chosen`, and else the recommended one."""
+    model = read_model_config(locate(config, weights=False))
+    wanted_context(config, model)
+    if memory is None:
+        # On a host, a worker for each NUMA node keeps every thread near its weights.
+        count = config.devices if chosen else len({core.numa_node for core in resources.cores()})
+        devices, share = [Device(0, resources.free_memory() // count)] * count, HOST_SHARE
+    elif chosen and config.devices != len(memory):
+        raise StartError(f"-tp times -pp is {config.devices}, but --devices lists {len(memory)}.")
+    else:
+        devices, share = [Device(index, size) for index, size in enumerate(memory)], 1.0
+
+    layouts = all_layouts(config, model, devices, share)
+    best = recommend(layouts)
+    shown = forecast(config, model, devices, share) if chosen else best or layouts[0]
+    console = Console(markup=False, highlight=False, soft_wrap=True, width=200)
+    console.print(
+        f"{config.model}: {model.layers} layers, {model.heads} heads on {model.kv_heads} KV heads, "
+        f"MLP {model.mlp_width}, vocabulary {model.vocab_size}"
+    )
+    console.print(_table(model, shown, devices))
+    for layout in [shown, *(layout for layout in layouts if layout.plan != shown.plan)]:
+        console.print(f"{'Shown:' if layout is shown else 'Or:':7}{_flags(layout)}: {_outcome(layout)}")
+    if best:
+        console.print(f"Recommended: {_flags(best)}")
+    if shown.obstacle:
+        raise StartError(f"{_flags(shown)} would not start. {shown.obstacle}")
+
+
+def _table(model: ModelConfig, layout: Forecast, devices: Sequence[Device]) -> Table:
+    table = Table(*_COLUMNS, box=box.SIMPLE_HEAD)
+    for stage, ranks in enumerate(layout.plan.stages):
+        for rank in ranks:
+            shard = layout.plan.shards[rank]
+            table.add_row(
+                str(rank),
+                str(stage),
+                size_text(devices[rank].memory),
+                *map(str, (shard.layers, shard.heads, shard.kv_heads, shard.mlp, shard.vocab)),
+                size_text(weight_bytes(layout.config, model, shard)),
+                size_text(token_bytes(layout.config, model, shard) * layout.tokens),
+            )
+    return table
+
+
+def _flags(layout: Forecast) -> str:
+    return f"-tp {layout.config.tensor_parallel_size} -pp {layout.config.pipeline_parallel_size}"
+
+
+def _outcome(layout: Forecast) -> str:
+    if layout.sizes is None:
+        return "does not fit"
+    return f"KV capacity of {layout.tokens:,} tokens, context of {layout.sizes.max_model_len:,}"

@@ -1,0 +1,66 @@
+"""What must be the same on all nodes: the version, the checkpoint and the settings."""
+
+import hashlib
+import importlib.metadata
+from dataclasses import fields
+from pathlib import Path
+
+from yoke.config import EngineConfig, flag
+from yoke.errors import StartError
+from yoke.hub import weight_files
+from yoke.model_config import read_model_config
+from yoke.version import __version__
+
+# These may differ between nodes. The model's files are compared, and not its name.
+_OWN = {
+    "model",
+    "revision",
+    "download_dir",
+    "node_rank",
+    "node_devices",
+    "master_addr",
+    "master_port",
+    "join_timeout",
+}
+_PIECE, _PIECES = 1 << 16, 1 << 13
+
+
+def gather_facts(config: EngineConfig, folder: Path, *, defaults: bool) -> dict[str, str]:
+    """A node leaves out its `defaults`, the settings that it was not given, and so takes the head's."""
+    facts = {
+        "Yoke's version": __version__,
+        "torch's version": importlib.metadata.version("torch").partition("+")[0],
+        "the checkpoint's config.json": hashlib.sha256(repr(read_model_config(folder)).encode()).hexdigest()[
+            :12
+        ],
+        "the checkpoint's weights": _fingerprint(weight_files(folder)),
+    }
+    for entry in fields(config):
+        value = getattr(config, entry.name)
+        if entry.name not in _OWN and (defaults or value != entry.default):
+            facts[flag(entry.name)] = str(value)[:200]
+    return facts
+
+
+def differences(head: dict[str, str], node: dict[str, str]) -> list[str]:
+    return [
+        f"{name} is {value} on the node, but {head.get(name, 'unknown')} on the head"
+        for name, value in node.items()
+        if head.get(name) != value
+    ]
+
+
+def _fingerprint(files: list[Path]) -> str:
+    """Of every byte up to 512 MiB. Beyond that, of as much in evenly spread pieces, so it stays quick."""
+    digest = hashlib.sha256()
+    try:
+        sizes = [path.stat().st_size for path in files]
+        for path, size in zip(files, sizes, strict=True):
+            digest.update(str(size).encode())
+            with path.open("rb") as file:
+                for offset in range(0, size, max(_PIECE, sum(sizes) // _PIECES)):
+                    file.seek(offset)
+                    digest.update(file.read(_PIECE))
+    except OSError as error:
+        raise StartError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    return digest.hexdigest()[:12]

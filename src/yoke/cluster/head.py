@@ -1,0 +1,125 @@
+"""The head's side of several nodes: it admits them, and stands in for each as a host."""
+
+import asyncio
+import contextlib
+import hmac
+import ipaddress
+import logging
+import secrets
+import socket
+from collections.abc import Callable
+
+from yoke.cluster import wire
+from yoke.cluster.facts import differences
+from yoke.cluster.host import Hear, Offer
+from yoke.errors import StartError
+from yoke.protocol import Command, Failed
+
+logger = logging.getLogger(__name__)
+
+
+class RemoteHost:
+    def __init__(self, line: wire.Line, node: int, offer: Offer) -> None:
+        self.offer, self.line = offer, line
+        self._node, self._launches = node, 0
+        self._ranks: list[int] = []
+        self._lost = False
+
+    async def launch(self, ranks: list[int], hear: Hear) -> None:
+        self._ranks, self._hear = ranks, hear
+        self._launches += 1
+        self.line.send(wire.Launch(self._launches, ranks))
+        if self._lost:
+            self._report_loss()
+
+    def send(self, command: Command) -> None:
+        self.line.send(wire.Deliver(command))
+
+    def halt(self) -> None:
+        self._ranks = []
+        self.line.send(wire.Halt())
+
+    async def listen(self) -> None:
+        while isinstance(relay := await self.line.receive(), wire.Relay):
+            if relay.launch == self._launches and relay.rank in self._ranks:
+                self._hear(relay.rank, relay.report)
+        self._lost = True
+        self._report_loss()
+
+    def _report_loss(self) -> None:
+        if self._ranks:
+            self._hear(
+                self._ranks[0], Failed(f"Node {self._node} at {self.line.peer_address} is out of reach.")
+            )
+
+
+class Head:
+    """Nodes may join and leave at any time. `changed` is called when one does."""
+
+    def __init__(self, token: str, facts: dict[str, str], nodes: range, changed: Callable[[], None]) -> None:
+        self.hosts: dict[int, RemoteHost] = {}
+        self._token, self._facts, self._nodes, self._changed = token, facts, nodes, changed
+
+    async def listen(self, address: str, port: int) -> int:
+        """Returns the port."""
+        try:
+            self._server = await asyncio.start_server(self._serve, _where_to_listen(address), port)
+        except (OSError, UnicodeError) as error:
+            raise StartError(
+                f"Cannot listen for nodes on {address}:{port}: {error}. "
+                "--master-addr must be an address of the head, and --master-port must be free."
+            ) from None
+        return int(self._server.sockets[0].getsockname()[1])
+
+    def close(self, cause: str | None) -> None:
+        self._server.close()
+        for host in self.hosts.values():
+            host.line.send(wire.Dismiss(cause))
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        line = wire.Line(reader, writer, wire.FromNode)
+        with contextlib.closing(line), contextlib.suppress(asyncio.CancelledError):
+            join = await self._admit(line)
+            if join is None:
+                return
+            host = self.hosts[join.node] = RemoteHost(line, join.node, join.offer)
+            logger.info("Node %d has joined from %s.", join.node, line.peer_address)
+            self._changed()
+            await host.listen()
+            del self.hosts[join.node]
+            self._changed()
+
+    async def _admit(self, line: wire.Line) -> wire.Join | None:
+        nonce = secrets.token_bytes(32)
+        line.send(wire.Challenge(nonce))
+        join = None
+        with contextlib.suppress(TimeoutError):
+            join = await asyncio.wait_for(line.receive(wire.GREETING_BYTES), wire.SILENCE_SECONDS)
+        if not isinstance(join, wire.Join):
+            return None
+        if refusal := await self._refusal(join, nonce):
+            logger.warning("Refused a node at %s: %s", line.peer_address, refusal)
+            line.send(wire.Dismiss(f"The head refused this node: {refusal}"))
+            return None
+        line.send(wire.Welcome(wire.prove(self._token, "head", join.nonce)))
+        return join
+
+    async def _refusal(self, join: wire.Join, nonce: bytes) -> str | None:
+        if not hmac.compare_digest(join.proof, wire.prove(self._token, "node", nonce)):
+            return f"its {wire.TOKEN_VARIABLE} is not the head's."
+        if found := differences(self._facts, join.facts):
+            return "; ".join(found) + "."
+        if join.node not in self._nodes:
+            return f"--node-rank {join.node} is not among the head's --nnodes."
+        # A node may be back before its old link is seen to be dead.
+        for _ in range(4 * (wire.SILENCE_SECONDS + 2)):
+            if join.node not in self.hosts:
+                return None
+            await asyncio.sleep(0.25)
+        return f"--node-rank {join.node} is taken by the node at {self.hosts[join.node].line.peer_address}."
+
+
+def _where_to_listen(address: str) -> str | None:
+    """Many hosts resolve their own name to loopback, while others reach them by it. Then: everywhere."""
+    resolved = ipaddress.ip_address(socket.getaddrinfo(address, None)[0][4][0])
+    return None if resolved.is_loopback and address not in (str(resolved), "localhost") else address
