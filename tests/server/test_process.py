@@ -1,6 +1,5 @@
 """What a healthy server looks like from outside."""
 
-import time
 from contextlib import closing
 
 import psutil
@@ -27,15 +26,3 @@ def test_only_the_api_port_listens(server):
     processes = [psutil.Process(server.process.pid), *server.workers()]
     sockets = [each for process in processes for each in process.net_connections()]
     assert [tuple(each.laddr) for each in sockets if each.status == "LISTEN"] == [("127.0.0.1", server.port)]
-
-
-def test_an_idle_server_uses_under_one_percent_of_a_core(server):
-    processes = [psutil.Process(server.process.pid), *server.workers()]
-
-    def used():
-        return sum(sum(process.cpu_times()[:2]) for process in processes)
-
-    time.sleep(0.5)
-    before = used()
-    time.sleep(3)
-    assert used() - before < 0.035

@@ -1,7 +1,9 @@
 """The worker's process: `python -m yoke.worker SOCKET_DESCRIPTOR`."""
 
+import ctypes
 import gc
 import os
+import signal
 import sys
 import traceback
 
@@ -9,8 +11,12 @@ from yoke.errors import YokeError
 from yoke.protocol import Failed, Station
 from yoke.worker.link import Link
 
+_PR_SET_PDEATHSIG = 1
+
 
 def main() -> None:
+    # The link ends a worker whose parent has gone, unless the worker is frozen. Then the kernel does.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     link = Link(int(sys.argv[1]))
     try:
         station = link.receive(Station)
