@@ -65,7 +65,7 @@ def cluster():
         home = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # short enough for Ray's sockets
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         patch.setenv("RAY_TMPDIR", str(home))
-        patch.setenv("RAY_AUTH_MODE", "disabled")
+        patch.setenv("RAY_AUTH_TOKEN", "0123456789abcdef" * 4)  # Ray's own, which its newer releases ask for
         patch.delenv("RAY_ADDRESS", raising=False)
         head, far = stack.enter_context(two_hosts())
         stack.enter_context(ray_node(head, HEAD, home, "--head", "--include-dashboard=false"))

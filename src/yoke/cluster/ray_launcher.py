@@ -167,7 +167,7 @@ def _connect(cluster: str | None, devices: int) -> tuple[Any, bool]:
         return ray, False
     try:
         if cluster:
-            ray.init(cluster, logging_level=logging.WARNING)
+            ray.init(cluster, logging_level=logging.ERROR)
         else:
             _start_local(ray, max(devices, resources.usable_cores()))
     except (ConnectionError, RuntimeError, ValueError) as error:
@@ -194,5 +194,5 @@ def _start_local(ray: Any, cpus: int) -> None:
             num_cpus=cpus,
             include_dashboard=False,
             object_store_memory=100 << 20,
-            logging_level=logging.WARNING,
+            logging_level=logging.ERROR,
         )
