@@ -24,11 +24,16 @@ class EngineConfig:
     model: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "a Hugging Face model id, or a folder")
     revision: str | None = setting(None, "the branch, tag or commit of a hub model")
     download_dir: str | None = setting(None, "where hub models are kept (default: the Hugging Face cache)")
+    load_format: str = setting(
+        "auto", "dummy makes up the weights, for benchmarks", choices=("auto", "safetensors", "dummy")
+    )
+    device: str = setting("auto", "auto is cuda where a GPU is visible", choices=("auto", "cpu", "cuda"))
     dtype: str = setting(
         "auto",
-        "auto and bfloat16 run the tuned 16-bit kernels; float32 runs the plain PyTorch reference",
-        choices=("auto", "bfloat16", "float32", "float"),
+        "auto runs the tuned 16-bit kernels; float16 is for GPUs; float32 runs the plain PyTorch reference",
+        choices=("auto", "bfloat16", "float16", "half", "float32", "float"),
     )
+    enforce_eager: bool = setting(False, "run a GPU without CUDA graphs")
     max_model_len: int | None = setting(
         None, "most tokens in a prompt and its reply (default: the model's, reduced to fit memory)", minimum=2
     )

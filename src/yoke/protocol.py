@@ -28,12 +28,14 @@ class Station(msgspec.Struct, tag=True):
     cpus: list[int]
     memory: int  # a descriptor of the memory that this host's workers share
     address: str  # of this host, as the others reach it
+    card: int | None = None  # the worker's CUDA device, or None on the CPU
 
 
 class Load(msgspec.Struct, tag=True):
     config: EngineConfig
     model: ModelConfig
     plan: Plan
+    staged: bool = False  # GPUs exchange tensors through the hosts' memory, and not through NCCL
 
 
 class Notice(msgspec.Struct, tag=True):
@@ -52,7 +54,8 @@ class Loading(msgspec.Struct, tag=True):
 
 
 class Loaded(msgspec.Struct, tag=True):
-    free_bytes: int
+    free_bytes: int  # on a card, with the room for a step's activations and for graphs already taken off
+    total_bytes: int  # of the card; 0 for a host's memory
     token_bytes: int  # of KV, over this worker's layers
     unread: list[str]  # tensors of the checkpoint that this worker did not need
 

@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
-import uvloop
-
 from yoke.config import EngineConfig
 from yoke.core.loop import StepLoop
 from yoke.core.messages import Abort, Add, Capacity, Health, Update
@@ -30,7 +28,7 @@ class Engine:
         self._steps = StepLoop(config, model, folder, deliver)
         self._lock = threading.RLock()  # orders `send` and the end, so that no request goes unanswered
         self._ended: str | None = None
-        self._loop = uvloop.new_event_loop()
+        self._loop = asyncio.new_event_loop()
         self._task = self._loop.create_task(self._steps.run(self._ready.set_result))
         self._thread = threading.Thread(target=self._run, name="yoke-core", daemon=True)
         self._thread.start()

@@ -27,7 +27,7 @@ def serve(link: Link, station: Station) -> None:
     context = Context(load.model, place.shard, checkpoint, backend)
     family = importlib.import_module(f"yoke.models.{load.model.family}")
     decoder = Decoder(context, family.blueprint(context), lambda: link.send(Loading()))
-    link.send(Loaded(free_memory(), decoder.token_bytes, sorted(checkpoint.unread)))
+    link.send(Loaded(free_memory(), 0, decoder.token_bytes, sorted(checkpoint.unread)))
 
     runner = Runner(backend, decoder, place, load, link.receive(Allocate))
     gc.freeze()  # a full collection would walk all of torch and Numba in the middle of a step
