@@ -1,0 +1,54 @@
+"""Limits of the host, and workers that are lost for no stated reason."""
+
+from yoke.causes.cause import Cause, hint, likely, sure
+
+CAUSES = (
+    Cause(
+        id="host-oom-kill",
+        signs=(
+            sure(
+                "killed due to {memory pressure|the node running low on memory}",
+                "OOMKilled",
+                "out of memory: Kill",
+                "invoked oom-killer",
+                "Detected # {oom-kill|oom_kill} event",
+                "RayOutOfMemoryError",
+                "DefaultCPUAllocator: {can't allocate|not enough} memory",
+                unless=("OOMKilled: false",),
+            ),
+            hint(
+                "{exit code|exitcode|return code|exit status|exited with code} {|:|=} {-9|137}",
+                "{Signal 9 (SIGKILL) received|terminated with signal SIGKILL|died with <Signals.SIGKILL}",
+                "Killed",
+            ),
+        ),
+        explanation="The host or the container ran out of RAM, and a process was killed. A bare `Killed` or "
+        "exit code -9 or 137 makes that likely, and `dmesg` confirms it.",
+        remedy="Lower `--kv-cache-memory-bytes` on a CPU, or give the host or container more memory. For "
+        "vLLM, lower `--swap-space`.",
+    ),
+    Cause(
+        id="too-few-files",
+        signs=(sure("Too many open files", "EMFILE"),),
+        explanation="The process has reached its limit of open files. Every connection and every worker "
+        "counts against it.",
+        remedy="Raise the hard limit: `ulimit -n 65536`, Docker's `--ulimit nofile=65536`, or systemd's "
+        "`LimitNOFILE=65536`.",
+    ),
+    Cause(
+        id="worker-crashed",
+        signs=(hint("Worker # (pid #) {exited with status|was ended by signal}"),),
+        explanation="A worker process ended unasked. Signal 9 most often means that the host ran out of "
+        "memory.",
+        remedy="Read what the worker printed just before, and `dmesg`. Yoke restarts workers up to "
+        "`--max-restarts` times in a row; report a crash that repeats, with `yoke collect-env`.",
+    ),
+    Cause(
+        id="worker-hung",
+        signs=(likely("no progress for # s"),),
+        explanation="No worker made progress for `--worker-timeout` seconds. One is stopped, starved of "
+        "processor time, swapping, or stuck in a collective.",
+        remedy="On a slow or crowded host, raise `--worker-timeout`. Otherwise run `yoke doctor` with the "
+        "same flags.",
+    ),
+)
