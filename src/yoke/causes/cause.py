@@ -40,6 +40,7 @@ class Cause:
     explanation: str
     remedy: str
     untested: bool = False  # the remedy has never run on the hardware that it is for
+    symptom: bool = False  # even when Yoke states it, an earlier error in the log says more
 
 
 def sure(*phrases: str, given: tuple[str, ...] = (), unless: tuple[str, ...] = ()) -> Sign:

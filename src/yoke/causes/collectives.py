@@ -23,7 +23,7 @@ CAUSES = (
             sure("CUDA error: out of memory", given=_PINNING),
             sure("Cuda failure {|2} out of memory", given=WSL),
         ),
-        explanation="CUDA would not pin more of the host's memory. WSL2 allows little, and NCCL pins a buffer "
+        explanation="CUDA would not pin more host memory. WSL2 allows little, and NCCL pins a buffer "
         "for each connection, so it runs out from about four cards on. A larger `/dev/shm` does not help.",
         remedy="Lower `-tp` to 2, or set `NCCL_MAX_NCHANNELS=1` and `NCCL_BUFFSIZE=1048576`, and then "
         "`NCCL_SHM_DISABLE=1`. Native Linux has no such limit.",

@@ -96,7 +96,7 @@ CAUSES = (
                 "Failed to start NVIDIA fabric manager",
             ),
         ),
-        explanation="On a host with NVSwitch, CUDA cannot start until Fabric Manager has set up the switches. "
+        explanation="On a host with NVSwitches, CUDA cannot start until Fabric Manager has set them up. "
         "It is not running, or its version is not the driver's. `nvidia-smi` works all the same.",
         remedy="Install Fabric Manager in exactly the driver's version, and run "
         "`systemctl start nvidia-fabricmanager` on the host.",

@@ -1,6 +1,6 @@
 """Limits of the host, and workers that are lost for no stated reason."""
 
-from yoke.causes.cause import Cause, hint, likely, sure
+from yoke.causes.cause import Cause, hint, sure
 
 CAUSES = (
     Cause(
@@ -29,7 +29,7 @@ CAUSES = (
     ),
     Cause(
         id="too-few-files",
-        signs=(sure("Too many open files", "EMFILE"),),
+        signs=(sure("Too many open files"),),
         explanation="The process has reached its limit of open files. Every connection and every worker "
         "counts against it.",
         remedy="Raise the hard limit: `ulimit -n 65536`, Docker's `--ulimit nofile=65536`, or systemd's "
@@ -42,13 +42,15 @@ CAUSES = (
         "memory.",
         remedy="Read what the worker printed just before, and `dmesg`. Yoke restarts workers up to "
         "`--max-restarts` times in a row; report a crash that repeats, with `yoke collect-env`.",
+        symptom=True,
     ),
     Cause(
         id="worker-hung",
-        signs=(likely("no progress for # s"),),
+        signs=(hint("No worker has made progress for # s", "Worker # has not responded for # s"),),
         explanation="No worker made progress for `--worker-timeout` seconds. One is stopped, starved of "
         "processor time, swapping, or stuck in a collective.",
         remedy="On a slow or crowded host, raise `--worker-timeout`. Otherwise run `yoke doctor` with the "
         "same flags.",
+        symptom=True,
     ),
 )

@@ -91,7 +91,7 @@ CAUSES = (
                 "divisible by {|the} {tensor parallel|tensor_parallel|tp_size|tp size|tensor model parallel}",
                 "not aligned with the quantized weight shape",
                 "not divisible by {weight quantization block|min_thread|group_size|group size}",
-                "{heads|num_heads} % {tp_size|attn_tp_size|self.tp_size|tensor_model_parallel_world_size} == 0",
+                "heads % {tp_size|attn_tp_size|self.tp_size|tensor_model_parallel_world_size} == 0",
                 "AssertionError: # is not divisible by #",
                 unless=RAN,
             ),

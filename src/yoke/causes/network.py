@@ -101,7 +101,7 @@ CAUSES = (
         id="peer-port-blocked",
         signs=(
             likely(
-                "{NCCL WARN|socketStartConnect:|socketPollConnect:} Connect to ... {timed out|No route to host}",
+                "{NCCL WARN|Connect:} Connect to ... {timed out|No route to host}",
                 "connect returned {Connection timed out|No route to host}",
                 "{socketStartConnect|socketPollConnect}: exceeded timeouts",
                 "Call to connect failed : {Connection timed out|No route to host}",

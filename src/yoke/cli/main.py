@@ -5,7 +5,7 @@ import resource
 import sys
 
 from yoke import __version__
-from yoke.cli import bench, plan, serve
+from yoke.cli import bench, collect_env, explain, plan, serve
 from yoke.errors import YokeError
 
 _MOST_FILES = 65536
@@ -18,6 +18,8 @@ def build_parser() -> argparse.ArgumentParser:
     serve.register(commands.add_parser("serve", help="serve a model over OpenAI's API"))
     plan.register(commands.add_parser("plan", help="show who would hold what, without loading weights"))
     bench.register(commands.add_parser("bench", help="measure latency, throughput or a running server"))
+    explain.register(commands.add_parser("explain", help="name the cause of a failure, from its log"))
+    collect_env.register(commands.add_parser("collect-env", help="describe this host for a bug report"))
     return parser
 
 

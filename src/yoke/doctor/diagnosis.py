@@ -1,0 +1,78 @@
+"""Reads a log, and weighs the signs in it to name the root cause."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import BinaryIO, NamedTuple
+
+from yoke.causes import CAUSES, Cause
+from yoke.causes.cause import Sign, Weight
+from yoke.doctor.logtext import Line, windows
+from yoke.doctor.phrases import Haystack
+
+_MOST_LINES = 4
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: Cause
+    lines: list[Line]  # those that show it, in the log's order
+
+
+class _Sighting(NamedTuple):
+    place: tuple[int, int]  # window and offset
+    line: Line
+
+
+class _Finding(NamedTuple):
+    cause: Cause
+    weight: Weight
+    sighting: _Sighting
+    support: _Sighting | None  # of what the sign is `given`
+
+
+def diagnose(stream: BinaryIO) -> Diagnosis | None:
+    """None for a healthy log, and for a failure that the table does not know. The stream is left open."""
+    signs = [(cause, sign) for cause in CAUSES.values() for sign in (*_stated(cause), *cause.signs)]
+    phrases = {phrase for _, sign in signs for phrase in (*sign.phrases, *sign.given, *sign.unless)}
+    findings = list(_findings(signs, _sightings(stream, phrases)))
+    if not findings:
+        return None
+    findings.sort(key=lambda finding: (-finding.weight, finding.sighting.place))
+    cause = findings[0].cause
+    shown = [
+        sighting
+        for finding in findings
+        if finding.cause is cause
+        for sighting in (finding.sighting, finding.support)
+        if sighting
+    ]
+    return Diagnosis(cause, list(dict.fromkeys(sighting.line for sighting in sorted(shown[:_MOST_LINES]))))
+
+
+def _stated(cause: Cause) -> tuple[Sign, Sign]:
+    """Yoke's own verdict. The second sign is there to quote the message that came with it."""
+    verdict, weight = (f"Cause: {cause.id}",), Weight.LIKELY if cause.symptom else Weight.STATED
+    return Sign(weight, verdict), Sign(weight, verdict, given=("yoke: error:",))
+
+
+def _sightings(stream: BinaryIO, phrases: set[str]) -> dict[str, _Sighting]:
+    """Where each phrase first shows. Nothing else is kept, so memory does not grow with the log."""
+    seen: dict[str, _Sighting] = {}
+    for index, window in enumerate(windows(stream)):
+        if window.fresh_start:
+            seen.clear()
+        haystack = Haystack(window.text)
+        for phrase in phrases - seen.keys():
+            if (offset := haystack.find(phrase)) is not None:
+                seen[phrase] = _Sighting((index, offset), window.line_at(offset))
+    return seen
+
+
+def _findings(signs: Iterable[tuple[Cause, Sign]], seen: dict[str, _Sighting]) -> Iterator[_Finding]:
+    def first(phrases: tuple[str, ...]) -> _Sighting | None:
+        return min((seen[phrase] for phrase in phrases if phrase in seen), default=None)
+
+    for cause, sign in signs:
+        sighting, support = first(sign.phrases), first(sign.given)
+        if sighting and (support or not sign.given) and not first(sign.unless):
+            yield _Finding(cause, sign.weight, sighting, support)
