@@ -14,7 +14,7 @@ import urllib.request
 
 import psutil
 
-IDLE_SECONDS = 20
+IDLE_SECONDS = 10
 
 
 def first_token(port: int, server: psutil.Popen) -> None:
