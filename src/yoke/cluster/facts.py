@@ -33,7 +33,9 @@ def gather_facts(config: EngineConfig, folder: Path, *, defaults: bool) -> dict[
         "the checkpoint's config.json": hashlib.sha256(repr(read_model_config(folder)).encode()).hexdigest()[
             :12
         ],
-        "the checkpoint's weights": _fingerprint(weight_files(folder)),
+        "the checkpoint's weights": _fingerprint(
+            [] if config.load_format == "dummy" else weight_files(folder)
+        ),
     }
     for entry in fields(config):
         value = getattr(config, entry.name)
