@@ -41,6 +41,7 @@ class LocalHost:
     def __init__(self, folder: Path, devices: int | None, cores: int | None = None) -> None:
         self.offer = Offer(resources.free_memory(), cores or resources.usable_cores(), devices)
         self.address = "127.0.0.1"
+        self.card: int | None = None
         self._folder = folder
         self._workers: list[WorkerProcess] = []
 
@@ -53,6 +54,7 @@ class LocalHost:
             for index, rank in enumerate(ranks):
                 cpus = resources.processors_for(index, len(ranks), cores)
                 station = Station(rank, str(self._folder), threads, cpus, memory.fileno(), self.address)
+                station.card = self.card
                 self._workers.append(await WorkerProcess.start(station, partial(hear, rank)))
 
     def send(self, command: Command) -> None:

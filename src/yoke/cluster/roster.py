@@ -39,6 +39,7 @@ class Roster:
             self._ray.start_nodes(self._folder, port, self._changed.set)
             return
         self._local = LocalHost(self._folder, config.node_devices)
+        self._local.card = 0 if config.device == "cuda" else None
         if config.nnodes > 1:
             await self._listen(wire.read_token(), self.nodes[1:], config.master_addr, config.master_port)
 

@@ -101,7 +101,7 @@ class Supervisor:
     async def _launch(self) -> tuple[Group, Allocate]:
         slots, plan, sizes = self._layout
         self._epoch += 1
-        load = Load(self._config, self._model, plan)
+        load = Load(self._config, self._model, plan, staged=True)
         group = self._group = Group(self._epoch, load, self._roster.present(), self._hear)
         try:
             loaded = await group.load()
