@@ -24,6 +24,8 @@ _SMALL_FILES = [
     "merges.txt",
     "chat_template.*",
 ]
+# Well-known models without their weights: a folder with a config.json for each.
+SHAPES = {folder.name: folder for folder in sorted((Path(__file__).parent / "shapes").iterdir())}
 
 
 def locate(config: EngineConfig, *, weights: bool = True) -> Path:
@@ -33,10 +35,17 @@ def locate(config: EngineConfig, *, weights: bool = True) -> Path:
         return folder.resolve()
     if folder.exists():
         raise StartError(f"{config.model} is a file. Name the folder that holds config.json.")
+    dummy = config.load_format == "dummy"
+    if config.model in SHAPES:
+        if weights and not dummy:
+            raise StartError(
+                f"{config.model} is only a shape. Add --load-format dummy, or give the model's full hub id."
+            )
+        return SHAPES[config.model]
     if config.model.startswith((".", "/", "~")):
         raise StartError(f"The model folder {config.model} does not exist.")
     try:
-        return _download(config, weights)
+        return _download(config, weights and not dummy)
     except StartError:
         raise
     except Exception as error:  # the hub client also lets its HTTP library's errors through

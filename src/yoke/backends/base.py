@@ -4,14 +4,15 @@ Shapes: T tokens in the step, W the model's width, V the vocabulary, D the head 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from yoke.backends.batch import Batch, Draws, Indices
+from yoke.backends.batch import Batch, Draws
 from yoke.model_config import Activation
+from yoke.resources import free_memory
 from yoke.sampling import Score
 from yoke.shard import Span
 
@@ -20,6 +21,30 @@ Rows = Any  # a value for each token
 Matrix = Any
 Vector = Any
 Cache = Any
+
+Value = TypeVar("Value")
+Later = Callable[[], Value]  # to be called once the event of a later `mark` has happened
+
+
+class Event(Protocol):
+    def query(self) -> bool:
+        """Whether it has happened."""
+
+    def synchronize(self) -> None:
+        """Wait until it has."""
+
+
+class _Past:
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+
+class Room(NamedTuple):
+    free_bytes: int  # for the cache
+    total_bytes: int  # of the card; 0 for a host's memory
 
 
 @dataclass(frozen=True)
@@ -30,9 +55,13 @@ class Heads:
     kv: Span
     group: int  # query heads to a KV head in the whole model: query head h reads KV head h // group
     size: int
+    window: int | None = None  # most positions that a token sees, its own among them
 
 
 class Model(Protocol):
+    def allocate(self, blocks: int, block_size: int, max_model_len: int) -> None:
+        """Take a new cache, in place of any other."""
+
     def forward(self) -> Rows:
         """The residual stream after this rank's last layer, [T, W]."""
 
@@ -42,12 +71,13 @@ class Model(Protocol):
 
 class Backend(ABC):
     """One rank's device. The ranks of a stage make the same calls in the same order, and all hold the
-    whole residual stream: an operation that writes to it sums their parts, in the order of rank.
+    whole residual stream: an operation that writes to it sums their parts.
     """
 
     description: str
     kv_bytes: int  # of one number in the cache
     logit_rows: int  # most rows in one call of `project`
+    depth = 1  # most steps that may be launched and not finished
 
     @property
     @abstractmethod
@@ -108,6 +138,10 @@ class Backend(ABC):
 
     # Running.
 
+    def room(self, model: Model) -> Room:
+        """What the weights and a step leave free. All ranks ask together, before `capture`."""
+        return Room(free_memory(), 0)
+
     @abstractmethod
     def capture(self, model: Model, batch: Batch) -> None:
         """Get ready to run `model` on whatever `batch` holds at the time."""
@@ -120,9 +154,16 @@ class Backend(ABC):
         """Compute the logits of these tokens of the batch, for `sample` and `score`."""
 
     @abstractmethod
-    def sample(self, draws: Draws) -> Indices:
+    def sample(self, draws: Draws) -> Later[list[int]]:
         """A token for each row of logits, or NOT_FINITE. The first rank draws, and tells the others."""
 
     @abstractmethod
-    def score(self, rows: Sequence[int], tokens: Sequence[int], top: int) -> list[Score]:
-        """Each token's standing in its row of logits, with the `top` likeliest. Only in the first rank."""
+    def score(self, rows: Sequence[int], tokens: Sequence[int] | None, top: int) -> Later[list[Score]]:
+        """Each token's standing in its row of logits, with the `top` likeliest. Only in the first rank.
+
+        With no `tokens`, those that `sample` has just drawn from these rows.
+        """
+
+    def mark(self) -> Event:
+        """It happens when all that was asked for so far is done."""
+        return _Past()

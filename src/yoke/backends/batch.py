@@ -25,10 +25,20 @@ class Batch:
         self.starts: Indices = np.zeros(max_rows + 1, np.int64)
         self.rows: Indices = np.zeros(max_rows, np.int64)
         self.block_table: Indices = np.zeros((max_rows, max_blocks), np.int64)
+        self.new_blocks: list[int] = []  # the entries of the flattened table that this step has set
+
+
+def stand_in(row: int) -> int:
+    """In a batch or a history, stands for the token that a step in flight draws for the row.
+
+    Only a back end with a `depth` above 1 ever sees one.
+    """
+    return -1 - row
 
 
 DRAW = np.dtype(
     [
+        ("row", np.int64),
         ("key", np.uint64),  # stands for the seed and the choice
         ("position", np.int64),  # of the token to draw
         ("top_k", np.int64),

@@ -12,7 +12,7 @@ from yoke.errors import EngineError, StartError
 
 Parcels = Mapping[int, Sequence[torch.Tensor | NDArray[Any]]]  # contiguous, by the other rank
 
-_NEVER = timedelta(days=1)  # the core tells a hang from a long step, and ends all ranks together
+NEVER = timedelta(days=1)  # the core tells a hang from a long step, and ends all ranks together
 
 
 class Rendezvous(Store):
@@ -32,13 +32,17 @@ class Rendezvous(Store):
         for key in keys:
             self._read(key)
 
+    def check(self, keys: list[str]) -> bool:
+        """Only NCCL's monitor thread asks, to learn of another rank's failure. That is the core's job."""
+        return False
+
 
 class Network:
     def connect(self, rendezvous: Rendezvous, rank: int, ranks: int, address: str) -> None:
         """Gloo listens on `address` alone. Left to itself, it would go by the host's name."""
         gloo: Any = ProcessGroupGloo
         options = gloo._Options()
-        options._devices, options._timeout = [gloo.create_device(hostname=address)], _NEVER
+        options._devices, options._timeout = [gloo.create_device(hostname=address)], NEVER
         self._rendezvous = rendezvous  # the group does not keep its Python half alive
         try:
             self._group = gloo(rendezvous, rank, ranks, options)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from yoke.backends.base import Backend, Heads, Model
-from yoke.backends.batch import LARGEST_LOGIT, Batch, Draws, Indices, uniform
+from yoke.backends.base import Backend, Heads, Later, Model
+from yoke.backends.batch import LARGEST_LOGIT, Batch, Draws, uniform
 from yoke.backends.network import Network
 from yoke.model_config import Activation, ModelConfig
 from yoke.protocol import NOT_FINITE
@@ -94,7 +94,8 @@ class ReferenceBackend(Backend):
             positions = self._positions[tokens]
             cache[slots[positions]] = kv[tokens]
             keys, values = cache[slots][:, :, readers].permute(1, 2, 0, 3)  # each [heads, context, D]
-            visible = torch.arange(len(slots)) <= positions[:, None]
+            distances = positions[:, None] - torch.arange(len(slots))
+            visible = (distances >= 0) & (distances < (heads.window or len(slots)))
             output = functional.scaled_dot_product_attention(q[tokens].transpose(0, 1), keys, values, visible)
             outputs.append(output.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
@@ -136,18 +137,20 @@ class ReferenceBackend(Backend):
     def project(self, picks: Sequence[int]) -> None:
         self._logits: Tensor = self._model.logits(self._residual[list(picks)])
 
-    def sample(self, draws: Draws) -> Indices:
-        tokens = np.empty(len(draws.settings), np.int64)
+    def sample(self, draws: Draws) -> Later[list[int]]:
+        tokens = self._drawn = np.empty(len(draws.settings), np.int64)
         if self._place.speaks:
             with np.errstate(over="ignore"):  # `uniform` wraps on purpose
                 tokens[:] = [draw(*row, draws) for row in zip(self._logits, draws.settings, strict=True)]
             self._network.exchange(sends={rank: [tokens] for rank in self._others})
         else:
             self._network.exchange(receives={self._place.stage.start: [tokens]})
-        return tokens
+        return tokens.tolist
 
-    def score(self, rows: Sequence[int], tokens: Sequence[int], top: int) -> list[Score]:
-        return [score(self._logits[row], token, top) for row, token in zip(rows, tokens, strict=True)]
+    def score(self, rows: Sequence[int], tokens: Sequence[int] | None, top: int) -> Later[list[Score]]:
+        scored = self._drawn[rows].clip(0).tolist() if tokens is None else tokens
+        scores = [score(self._logits[row], token, top) for row, token in zip(rows, scored, strict=True)]
+        return lambda: scores
 
     def _sum(self, own: Tensor) -> Tensor:
         parts = {rank: [torch.empty_like(own)] for rank in self._others}

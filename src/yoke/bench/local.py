@@ -2,6 +2,8 @@
 
 import asyncio
 from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
 from random import Random
 from time import perf_counter
 
@@ -13,6 +15,7 @@ from yoke.config import EngineConfig
 from yoke.errors import StartError
 from yoke.frontend.async_frontend import AsyncFrontend
 from yoke.frontend.params import SamplingParams
+from yoke.hub import SHAPES
 
 
 def measure_engine(config: EngineConfig, plan: Latency | Throughput, prompts: Prompts) -> Run:
@@ -25,6 +28,8 @@ def measure_engine(config: EngineConfig, plan: Latency | Throughput, prompts: Pr
         else [[0.0] * plan.num_prompts]
     )
     random = Random(config.seed)
+    if config.model in SHAPES and not Path(config.model).is_dir():
+        config = replace(config, load_format="dummy")
     frontend = AsyncFrontend(config)
 
     async def send(timing: Timing) -> None:

@@ -35,7 +35,7 @@ class Frontend:
         defaults = read_defaults(folder, config.generation_config)
         self.engine = Engine(config, self._model, folder, deliver)
         try:
-            pretrained = load_pretrained(folder)
+            pretrained = self._load_pretrained()
             self.tokenizer = Tokenizer(pretrained)
             self.chat = ChatTemplate(pretrained, config.chat_template)
         except BaseException:
@@ -70,7 +70,7 @@ class Frontend:
     @cached_property
     def public_tokenizer(self) -> Any:
         """A second copy for users, since calling transformers' object can turn on truncation in it."""
-        return load_pretrained(self._folder)
+        return self._load_pretrained()
 
     def start(self, generations: Iterable[Generation]) -> None:
         added = {
@@ -101,6 +101,9 @@ class Frontend:
             generation.end()
         if messages:
             self.engine.send(messages)
+
+    def _load_pretrained(self) -> Any:
+        return load_pretrained(self._folder, optional=self.config.load_format == "dummy")
 
 
 def engine_config(model: object, settings: dict[str, Any]) -> EngineConfig:

@@ -15,8 +15,11 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-def load_pretrained(folder: Path) -> Any:
-    """The tokenizer as transformers' object. Code that the checkpoint names is never run."""
+def load_pretrained(folder: Path, *, optional: bool = False) -> Any:
+    """The tokenizer as transformers' object. Code that the checkpoint names is never run.
+
+    If it is `optional` and missing, each byte is a token.
+    """
     import transformers  # a second of imports, best spent while the workers start
 
     loader: Any
@@ -24,6 +27,8 @@ def load_pretrained(folder: Path) -> Any:
         loader = transformers.PreTrainedTokenizerFast
     elif any((folder / name).exists() for name in ("vocab.json", "tokenizer.model")):
         loader = transformers.AutoTokenizer  # converts the older formats, but imports torch
+    elif optional:
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=_byte_tokenizer())
     else:
         raise StartError(f"{folder} has no tokenizer. Copy the model's tokenizer.json into it.")
     try:
@@ -38,6 +43,15 @@ def load_pretrained(folder: Path) -> Any:
         if getattr(pretrained, name) is None and token in range(len(pretrained)):
             setattr(pretrained, name, pretrained.convert_ids_to_tokens(token))
     return pretrained
+
+
+def _byte_tokenizer() -> Any:
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(_BYTE_OF_LETTER, merges=[]))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    return tokenizer
 
 
 class Tokenizer:

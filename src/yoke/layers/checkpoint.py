@@ -1,7 +1,8 @@
 """Reads slices of a checkpoint's tensors, and remembers which it has read."""
 
 import pickle
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -43,11 +44,35 @@ class Checkpoint:
             )
         if tensor.dtype not in _FLOATS:
             raise StartError(f"{name} is stored as {tensor.dtype}, which is not supported.")
-        return tensor[tuple(slice(span.start, span.stop) for span in spans)]
+        return _cut(tensor, spans)
 
     def ignore(self, *endings: str) -> None:
         """Excuse tensors that hold no weights, such as the masks that old checkpoints carry."""
         self.unread = {name for name in self.unread if not name.endswith(endings)}
+
+
+class DummyCheckpoint(Checkpoint):
+    """Random weights that depend only on a tensor's name, so every plan and back end gets the same model."""
+
+    _SHIFT = 8
+
+    def __init__(self) -> None:
+        self._files, self.unread = {}, set()
+
+    def read(self, name: str, shape: tuple[int, ...], *spans: Span) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        if len(shape) == 1:
+            tensor = (0.1 * torch.randn(shape, generator=generator) + name.endswith(".weight")).bfloat16()
+        else:
+            # Rows are shifted views of one sequence, as drawing billions of numbers would take minutes.
+            rows, columns = shape
+            numbers = torch.randn(rows * self._SHIFT + columns, generator=generator) / columns**0.5
+            tensor = numbers.bfloat16().as_strided(shape, (self._SHIFT, 1))
+        return _cut(tensor, spans)
+
+
+def _cut(tensor: torch.Tensor, spans: Sequence[Span]) -> torch.Tensor:
+    return tensor[tuple(slice(span.start, span.stop) for span in spans)]
 
 
 @contextmanager

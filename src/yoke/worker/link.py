@@ -21,7 +21,8 @@ class Link:
 
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
-        self._reader = self._socket.makefile("rb")
+        self._readable = select.poll()
+        self._readable.register(self._socket, select.POLLIN)
         self._decoder = msgspec.msgpack.Decoder(Command | Station)
         self._sending = threading.Lock()
         self._notices: dict[str, bytes] = {}
@@ -36,6 +37,10 @@ class Link:
             pass
         assert isinstance(command, kind), f"expected {kind.__name__}, not {type(command).__name__}"
         return command
+
+    def pending(self) -> bool:
+        """Whether a message has begun to arrive. Nothing is read ahead, so the socket knows."""
+        return bool(self._readable.poll(0))
 
     def send(self, report: Report) -> None:
         try:
@@ -63,12 +68,15 @@ class Link:
         return None
 
     def _read(self, length: int) -> bytes:
-        try:
-            data = self._reader.read(length)
-        except ConnectionError:
-            data = b""
-        if len(data) < length:
-            os._exit(0)
+        data = b""
+        while len(data) < length:  # a signal cuts a read short
+            try:
+                more = self._socket.recv(length - len(data), socket.MSG_WAITALL)
+            except ConnectionError:
+                more = b""
+            if not more:
+                os._exit(0)
+            data += more
         return data
 
     def _beat(self) -> None:

@@ -7,31 +7,38 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from yoke.backends.batch import DRAW, Batch, Draws
+from yoke.backends.batch import DRAW, Batch, Draws, stand_in
 from yoke.protocol import Admission, Chunk
 
 _GREEDY_BELOW = 1e-5  # as in vLLM; it also keeps 1 / temperature finite
 
 
 class Row:
+    __slots__ = ("block_count", "penalized", "prompt_length", "room", "sampler", "tokens")
+
     def __init__(self, admission: Admission) -> None:
         sampler = self.sampler = admission.sampler
         self.tokens = array("q", admission.tokens)
         self.prompt_length = admission.prompt_length
         self.block_count = 0
+        self.room = 0  # positions that its blocks hold, within the context
         self.penalized = bool(
             sampler.repetition_penalty != 1 or sampler.frequency_penalty or sampler.presence_penalty
         )
-        self.key = int.from_bytes(hashlib.sha256(f"{sampler.seed}/{sampler.choice}".encode()).digest()[:8])
 
 
 class RowTable:
-    """Kernels check no bounds, so every index is checked here, on its way into the batch."""
+    """Kernels check no bounds, so every index is checked here, on its way into the batch.
+
+    A decode step has hundreds of chunks, so whatever can be is worked out once, at a row's admission.
+    """
 
     def __init__(self, batch: Batch, vocab_size: int, blocks: int, max_model_len: int) -> None:
         self._batch = batch
         self._vocab_size, self._blocks, self._max_model_len = vocab_size, blocks, max_model_len
         self._rows: dict[int, Row] = {}
+        self._settings = np.zeros(len(batch.rows), DRAW)
+        self._listing: set[int] = set()  # rows whose draws may need a bias or a history
 
     def __getitem__(self, row: int) -> Row:
         return self._rows[row]
@@ -41,27 +48,38 @@ class RowTable:
         _check("row", [admission.row], len(self._batch.rows))
         _check("token", [*admission.tokens, *sampler.logit_bias, *sampler.stop_tokens], self._vocab_size)
         _check("top_k", [sampler.top_k], self._vocab_size + 1)
-        self._rows[admission.row] = Row(admission)
+        row = self._rows[admission.row] = Row(admission)
+        key = int.from_bytes(hashlib.sha256(f"{sampler.seed}/{sampler.choice}".encode()).digest()[:8])
+        self._settings[admission.row] = (
+            *(admission.row, key, 0, sampler.top_k, row.prompt_length),
+            *(0, 0, 0, 0),
+            *(sampler.repetition_penalty, sampler.frequency_penalty, sampler.presence_penalty),
+            0 if sampler.temperature < _GREEDY_BELOW else sampler.temperature,
+            *(sampler.min_p, sampler.top_p),
+        )
+        self._listing.discard(admission.row)
+        if row.penalized or sampler.logit_bias or sampler.min_tokens:
+            self._listing.add(admission.row)
 
     def fill_batch(self, chunks: Sequence[Chunk]) -> None:
-        batch = self._batch
-        tokens, positions, starts = array("q"), array("q"), [0]
+        batch, rows = self._batch, self._rows
+        batch.new_blocks.clear()
+        tokens, positions, starts = array("q"), array("q"), array("q", [0])
         for chunk in chunks:
-            row = self._rows[chunk.row]
+            row, start, stop = rows[chunk.row], chunk.start, chunk.stop
             if chunk.tokens:
                 _check("token", chunk.tokens, self._vocab_size)
-                row.tokens[chunk.stop - len(chunk.tokens) :] = array("q", chunk.tokens)
+                row.tokens[stop - len(chunk.tokens) :] = array("q", chunk.tokens)
             if chunk.blocks:
-                _check("block", chunk.blocks, self._blocks)
-                batch.block_table[chunk.row, row.block_count : row.block_count + len(chunk.blocks)] = (
-                    chunk.blocks
-                )
-                row.block_count += len(chunk.blocks)
-            limit = min(len(row.tokens), row.block_count * batch.block_size, self._max_model_len)
-            if not 0 <= chunk.start < chunk.stop <= limit:
-                raise IndexError(f"positions {chunk.start} to {chunk.stop} are outside the row's {limit}")
-            tokens += row.tokens[chunk.start : chunk.stop]
-            positions.extend(range(chunk.start, chunk.stop))
+                self._add_blocks(row, chunk)
+            if not 0 <= start < stop <= row.room or stop > len(row.tokens):
+                raise IndexError(f"positions {start} to {stop} are outside the row's tokens or blocks")
+            if stop - start == 1:
+                tokens.append(row.tokens[start])
+                positions.append(start)
+            else:
+                tokens += row.tokens[start:stop]
+                positions.extend(range(start, stop))
             starts.append(len(tokens))
         batch.tokens[: len(tokens)] = tokens
         batch.positions[: len(tokens)] = positions
@@ -70,31 +88,44 @@ class RowTable:
         batch.token_count[0], batch.chunk_count[0] = len(tokens), len(chunks)
 
     def draws(self, chunks: Sequence[Chunk]) -> Draws:
-        settings = []
+        rows = [chunk.row for chunk in chunks]
+        settings = self._settings.take(rows)
+        settings["position"] = [chunk.stop for chunk in chunks]
         bias_tokens, bias_values, history = array("q"), array("f"), array("q")
-        for chunk in chunks:
-            row = self._rows[chunk.row]
-            sampler, bias_start, history_start = row.sampler, len(bias_tokens), len(history)
-            if sampler.logit_bias:
+        if not self._listing.isdisjoint(rows):
+            ends = [(0, 0)]
+            for chunk in chunks:
+                row = self._rows[chunk.row]
+                sampler = row.sampler
                 bias_tokens.extend(sampler.logit_bias)
                 bias_values.extend(sampler.logit_bias.values())
-            if chunk.stop - row.prompt_length < sampler.min_tokens:
-                bias_tokens.extend(sampler.stop_tokens)
-                bias_values.extend([-math.inf] * len(sampler.stop_tokens))
-            if row.penalized:
-                history += row.tokens[: chunk.stop]
-            settings.append(
-                (
-                    *(row.key, chunk.stop, sampler.top_k, row.prompt_length),
-                    *(bias_start, len(bias_tokens), history_start, len(history)),
-                    *(sampler.repetition_penalty, sampler.frequency_penalty, sampler.presence_penalty),
-                    0 if sampler.temperature < _GREEDY_BELOW else sampler.temperature,
-                    *(sampler.min_p, sampler.top_p),
-                )
-            )
-        return Draws(
-            np.array(settings, DRAW), np.asarray(bias_tokens), np.asarray(bias_values), np.asarray(history)
-        )
+                if chunk.stop - row.prompt_length < sampler.min_tokens:
+                    bias_tokens.extend(sampler.stop_tokens)
+                    bias_values.extend([-math.inf] * len(sampler.stop_tokens))
+                if row.penalized:
+                    history += row.tokens[: chunk.stop]
+                ends.append((len(bias_tokens), len(history)))
+            for name, bounds in zip(("bias", "history"), np.array(ends).T, strict=True):
+                settings[f"{name}_start"], settings[f"{name}_stop"] = bounds[:-1], bounds[1:]
+        return Draws(settings, np.asarray(bias_tokens), np.asarray(bias_values), np.asarray(history))
+
+    def expect(self, chunks: Sequence[Chunk]) -> list[Row]:
+        """Give each chunk's row a stand-in for the token that is being drawn."""
+        rows = [self._rows[chunk.row] for chunk in chunks]
+        for row, chunk in zip(rows, chunks, strict=True):
+            row.tokens.append(stand_in(chunk.row))
+        return rows
+
+    def _add_blocks(self, row: Row, chunk: Chunk) -> None:
+        _check("block", chunk.blocks, self._blocks)
+        batch, start = self._batch, row.block_count
+        row.block_count += len(chunk.blocks)
+        row.room = min(row.block_count * batch.block_size, self._max_model_len)
+        if row.block_count > batch.block_table.shape[1]:
+            raise IndexError("a row has more blocks than the context needs")
+        batch.block_table[chunk.row, start : row.block_count] = chunk.blocks
+        offset = chunk.row * batch.block_table.shape[1]
+        batch.new_blocks += range(offset + start, offset + row.block_count)
 
 
 def _check(kind: str, indices: Sequence[int], limit: int) -> None:

@@ -1,9 +1,11 @@
-"""Runs one step: build the batch, forward, sample."""
+"""Launches one step: build the batch, forward, sample."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 from typing import TypeVar
 
-from yoke.backends.base import Backend
+from yoke.backends.base import Backend, Event
 from yoke.backends.batch import Batch
 from yoke.layers.decoder import Decoder
 from yoke.protocol import Allocate, Chunk, Load, Step, StepResult
@@ -11,6 +13,21 @@ from yoke.shard import Place
 from yoke.worker.rows import RowTable
 
 Item = TypeVar("Item")
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """A step that the device may still be running. Steps finish in the order of their launch."""
+
+    result: StepResult
+    readers: list[Callable[[], None]]  # each fills in a part of the result
+    end: Event
+
+    def finish(self) -> StepResult:
+        self.end.synchronize()
+        for read in self.readers:
+            read()
+        return self.result
 
 
 class Runner:
@@ -25,53 +42,65 @@ class Runner:
         self._place = place
         self._rows = RowTable(batch, self._vocab_size, sizes.blocks, sizes.max_model_len)
 
-    def run(self, step: Step) -> StepResult:
+    def launch(self, step: Step) -> Launch:
         result = StepResult(step.epoch, step.number)
+        readers: list[Callable[[], None]] = []
         for admission in step.admissions:
             self._rows.admit(admission)
-        if not step.chunks:
-            return result
-        self._rows.fill_batch(step.chunks)
-        self._backend.forward()
-        if self._place.after:
-            return result
+        if step.chunks:
+            self._rows.fill_batch(step.chunks)
+            self._backend.forward()
+            if not self._place.after:
+                readers += self._read_out(step.chunks, result)
+        return Launch(result, readers, self._backend.mark())
 
-        drawing = []  # each chunk that samples, with the index of its last token in the batch
-        first = 0
-        for chunk in step.chunks:
+    def _read_out(self, chunks: Sequence[Chunk], result: StepResult) -> Iterator[Callable[[], None]]:
+        drawing, picks = [], []  # the chunks that sample, and the index of each one's last token in the batch
+        ends = accumulate([chunk.stop - chunk.start for chunk in chunks])
+        for chunk, end in zip(chunks, ends, strict=True):
             if chunk.score_prompt:
-                self._score_prompt(chunk, first, result)
-            first += chunk.stop - chunk.start
+                yield self._score_prompt(chunk, end - chunk.stop, result)
             if chunk.sample:
-                drawing.append((chunk, first - 1))
-        for piece in self._slices(drawing):
-            self._backend.project([pick for _, pick in piece])
-            self._sample([chunk for chunk, _ in piece], result)
-        return result
+                drawing.append(chunk)
+                picks.append(end - 1)
+        for some, their_picks in zip(self._slices(drawing), self._slices(picks), strict=True):
+            self._backend.project(their_picks)
+            yield self._sample(some, result)
 
-    def _sample(self, chunks: Sequence[Chunk], result: StepResult) -> None:
-        tokens = self._backend.sample(self._rows.draws(chunks)).tolist()
+    def _sample(self, chunks: Sequence[Chunk], result: StepResult) -> Callable[[], None]:
+        tokens = self._backend.sample(self._rows.draws(chunks))
+        rows = self._rows.expect(chunks)  # by the time of `read`, their numbers may belong to other requests
         wanted: dict[int, list[int]] = {}  # rows of logits to score, by the number of alternatives
-        for index, (chunk, token) in enumerate(zip(chunks, tokens, strict=True)):
-            row = self._rows[chunk.row]
-            result.tokens[chunk.row] = token
-            # The row's next step may be here already. After NOT_FINITE, the core discards its result.
-            row.tokens.append(max(token, 0))
-            if row.sampler.logprobs is not None and token >= 0 and self._place.speaks:
+        for index, row in enumerate(rows):
+            if row.sampler.logprobs is not None and self._place.speaks:
                 wanted.setdefault(min(row.sampler.logprobs, self._vocab_size), []).append(index)
-        for top, indices in wanted.items():
-            scores = self._backend.score(indices, [tokens[index] for index in indices], top)
-            result.scores.update(zip((chunks[index].row for index in indices), scores, strict=True))
+        scored = [(indices, self._backend.score(indices, None, top)) for top, indices in wanted.items()]
 
-    def _score_prompt(self, chunk: Chunk, first: int, result: StepResult) -> None:
+        def read() -> None:
+            for chunk, row, token in zip(chunks, rows, tokens(), strict=True):
+                result.tokens[chunk.row] = token
+                # The row's next step may be here already. After NOT_FINITE, the core discards its result.
+                row.tokens[chunk.stop] = token if token > 0 else 0
+            for indices, scores in scored:
+                result.scores.update(zip((chunks[index].row for index in indices), scores(), strict=True))
+
+        return read
+
+    def _score_prompt(self, chunk: Chunk, offset: int, result: StepResult) -> Callable[[], None]:
+        """`offset` leads from a position to its index in the batch."""
         row = self._rows[chunk.row]
         top = min(row.sampler.prompt_logprobs or 0, self._vocab_size)
-        scores = result.prompt_scores[chunk.row] = []
+        slices = []
         for positions in self._slices(range(chunk.start, min(chunk.stop, row.prompt_length - 1))):
-            self._backend.project([first + position - chunk.start for position in positions])
+            self._backend.project([offset + position for position in positions])
             if self._place.speaks:
                 following = [row.tokens[position + 1] for position in positions]
-                scores += self._backend.score(range(len(positions)), following, top)
+                slices.append(self._backend.score(range(len(positions)), following, top))
+
+        def read() -> None:
+            result.prompt_scores[chunk.row] = [score for scores in slices for score in scores()]
+
+        return read
 
     def _slices(self, items: Sequence[Item]) -> Iterator[Sequence[Item]]:
         """Logits are computed a slice at a time, so their memory does not grow with the prompt."""

@@ -3,51 +3,76 @@
 import gc
 import importlib
 import os
+import time
+from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from yoke.backends.base import Backend
 from yoke.backends.network import Network, Rendezvous
-from yoke.layers.checkpoint import Checkpoint
+from yoke.layers.checkpoint import Checkpoint, DummyCheckpoint
 from yoke.layers.context import Context
 from yoke.layers.decoder import Decoder
 from yoke.protocol import Allocate, Load, Loaded, Loading, Ready, Station, Step
-from yoke.resources import free_memory
 from yoke.shard import Place
 from yoke.worker.link import Link
-from yoke.worker.runner import Runner
+from yoke.worker.runner import Launch, Runner
+
+_GLANCE_SECONDS = 5e-5  # between looks at a running step and at the link, which no one call can wait on
 
 
 def serve(link: Link, station: Station) -> None:
     load = link.receive(Load)
     place = Place(load.plan, station.rank)
-    checkpoint = Checkpoint(Path(station.folder))
     backend = _open_backend(link, station, load, place)
-    context = Context(load.model, place.shard, checkpoint, backend)
-    family = importlib.import_module(f"yoke.models.{load.model.family}")
-    decoder = Decoder(context, family.blueprint(context), lambda: link.send(Loading()))
-    link.send(Loaded(free_memory(), 0, decoder.token_bytes, sorted(checkpoint.unread)))
+    decoder, unread = load_decoder(load, place, Path(station.folder), backend, lambda: link.send(Loading()))
+    link.send(Loaded(*backend.room(decoder), decoder.token_bytes, unread))
 
     runner = Runner(backend, decoder, place, load, link.receive(Allocate))
     gc.freeze()  # a full collection would walk all of torch and Numba in the middle of a step
     gc.enable()
     link.progress = lambda: backend.progress
     link.send(Ready(backend.description, os.getpid()))
+    launches: deque[Launch] = deque()
     while True:
-        result = runner.run(link.receive(Step))
-        if place.speaks and not place.after:
-            link.send(result)
+        if launches and (len(launches) == backend.depth or launches[0].end.query()):
+            result = launches.popleft().finish()
+            if place.speaks and not place.after:
+                link.send(result)
+        elif not launches or link.pending():
+            launches.append(runner.launch(link.receive(Step)))
+        else:
+            time.sleep(_GLANCE_SECONDS)
+
+
+def load_decoder(
+    load: Load, place: Place, folder: Path, backend: Backend, progress: Callable[[], None]
+) -> tuple[Decoder, list[str]]:
+    """This rank's part of the model, and the checkpoint's tensors that it did not need."""
+    checkpoint = DummyCheckpoint() if load.config.load_format == "dummy" else Checkpoint(folder)
+    context = Context(load.model, place.shard, checkpoint, backend)
+    family = importlib.import_module(f"yoke.models.{load.model.family}")
+    return Decoder(context, family.blueprint(context), progress), sorted(checkpoint.unread)
 
 
 def _open_backend(link: Link, station: Station, load: Load, place: Place) -> Backend:
     torch.set_num_threads(station.threads)
+    rendezvous = Rendezvous(link.post_notice, link.read_notice)
+    if station.card is not None and not load.config.float32:
+        from yoke.backends.cuda.backend import CudaBackend
+        from yoke.backends.cuda.card import open_card
+        from yoke.backends.cuda.collectives import open_collectives
+
+        card = open_card(station.card, pinned=not load.staged)
+        collectives = open_collectives(place, card.device, load.staged, rendezvous, station.address)
+        return CudaBackend(load.config, load.model, place, card, collectives)
+
     network, nodes = Network(), load.plan.nodes
     # On one host, `cpu` needs only shared memory, and opens no port.
     if len(nodes if load.config.float32 else set(nodes)) > 1:
-        network.connect(
-            Rendezvous(link.post_notice, link.read_notice), station.rank, len(nodes), station.address
-        )
+        network.connect(rendezvous, station.rank, len(nodes), station.address)
     if load.config.float32:
         from yoke.backends.reference import ReferenceBackend
 

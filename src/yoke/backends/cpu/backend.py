@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from yoke.backends.base import Backend, Heads, Model
+from yoke.backends.base import Backend, Heads, Later, Model
 from yoke.backends.batch import Batch, Draws, Indices
 from yoke.backends.cpu import attention, product, rowwise, sampling
 from yoke.backends.cpu.arena import Arena, round_up
@@ -104,7 +104,7 @@ class CpuBackend(Backend):
     def attention(
         self, qkv: Buffer, heads: Heads, cache: NDArray[np.uint32], rotation: Table | None
     ) -> Buffer:
-        assert heads.group == self._group
+        assert heads.group == self._group and heads.window is None
         return attention.attend(self._tape, self._batch, self._tasks, qkv, heads, cache, rotation)
 
     def logits(self, x: Buffer, head: PackedMatrix) -> Buffer:
@@ -146,7 +146,7 @@ class CpuBackend(Backend):
         self._logits.count[0] = len(picks)
         self._team.replay(self._head)
 
-    def sample(self, draws: Draws) -> Indices:
+    def sample(self, draws: Draws) -> Later[list[int]]:
         tokens = np.empty(len(draws.settings), np.int64)
         self._team.run(
             sampling.draw,
@@ -160,9 +160,11 @@ class CpuBackend(Backend):
             history=draws.history,
             tokens=tokens,
         )
-        return self._peers.share(tokens)
+        self._drawn = self._peers.share(tokens)
+        drawn = self._drawn.tolist()
+        return lambda: drawn
 
-    def score(self, rows: Sequence[int], tokens: Sequence[int], top: int) -> list[Score]:
+    def score(self, rows: Sequence[int], tokens: Sequence[int] | None, top: int) -> Later[list[Score]]:
         logprobs, standings = (
             np.zeros((len(rows), 1 + top), np.float32),
             np.zeros((len(rows), 1 + top), np.int64),
@@ -174,12 +176,12 @@ class CpuBackend(Backend):
             stride=self._logits.stride,
             vocab=self._vocab,
             rows=np.array(rows, np.int64),
-            tokens=np.array(tokens, np.int64),
+            tokens=self._drawn[rows].clip(0) if tokens is None else np.array(tokens, np.int64),
             top=top,
             logprobs=logprobs,
             standings=standings,
         )
-        return [
+        return lambda: [
             Score(logprob[0], standing[0], standing[1:], logprob[1:])
             for logprob, standing in zip(logprobs.tolist(), standings.tolist(), strict=True)
         ]

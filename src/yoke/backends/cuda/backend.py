@@ -1,0 +1,243 @@
+"""The `cuda` back end. Its operations queue work on the card, and none waits for it.
+
+A step in which every chunk is one token replays the CUDA graph of the next larger bucket. Other steps
+are launched kernel by kernel, while the step before them runs.
+"""
+
+import bisect
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from yoke.backends.base import Backend, Event, Heads, Later, Model, Room
+from yoke.backends.batch import DRAW, Batch, Draws
+from yoke.backends.cuda import rowwise, sampling
+from yoke.backends.cuda.attention import Attention
+from yoke.backends.cuda.card import Card
+from yoke.backends.cuda.collectives import Collectives
+from yoke.backends.cuda.inputs import Inputs, Shape
+from yoke.backends.reference import Dense
+from yoke.config import EngineConfig
+from yoke.errors import StartError
+from yoke.model_config import Activation, ModelConfig
+from yoke.sampling import Score
+from yoke.shard import Place, Span
+
+_GRAPH_BYTES = 8 << 20  # allowed for the driver's copy of each graph
+_SPARE_BYTES = 256 << 20  # for kernels that load on first use, and for gaps in torch's pool
+
+
+@dataclass(slots=True)
+class Stream:
+    """The residual stream is `values + addend`. The sum is left to the next norm, which reads it anyway."""
+
+    values: Tensor
+    addend: Tensor | None = None
+
+    def settled(self) -> Tensor:
+        if self.addend is not None:
+            self.values += self.addend
+            self.addend = None
+        return self.values
+
+
+class CudaBackend(Backend):
+    kv_bytes = 2
+    logit_rows = 256
+
+    def __init__(
+        self, config: EngineConfig, model: ModelConfig, place: Place, card: Card, collectives: Collectives
+    ) -> None:
+        if model.vocab_size > sampling.LARGEST_VOCAB:
+            raise StartError(f"On a GPU, a vocabulary can have at most {sampling.LARGEST_VOCAB} tokens.")
+        self._config, self._model_config = config, model
+        self._place, self._card, self._collectives = place, card, collectives
+        self._dtype = _choose_dtype(config, card)
+        self._graphed = collectives.capturable and not config.enforce_eager
+        # A launch that waits for the card would keep the result of the step before from the core.
+        self.depth = 2 if collectives.capturable and card.overlaps else 1
+        mode = "graphs" if self._graphed else "eager"
+        self.description = f"cuda ({card.name}, {str(self._dtype).removeprefix('torch.')}, {mode})"
+        heads = Heads(place.shard.heads, place.shard.kv_heads, model.heads // model.kv_heads, model.head_size)
+        self._attention = Attention(card, heads)
+        self._drawn = torch.zeros(config.max_num_seqs, dtype=torch.int64, device=card.device)  # by row
+        self._milestones: deque[Event] = deque()
+        self._passed = 0
+        self._marks_layers = False
+
+    @property
+    def progress(self) -> int:
+        self._card.enter_thread()
+        while self._milestones and self._milestones[0].query():
+            self._milestones.popleft()
+            self._passed += 1
+        return self._passed
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Dense:
+        keep = partial(self._keep, dtype=self._dtype)
+        return Dense(keep(weight), None if bias is None else keep(bias), gated)
+
+    def vector(self, values: Tensor) -> Tensor:
+        return self._keep(values, torch.float32)
+
+    def cache(self, heads: Heads, blocks: int, block_size: int) -> Tensor:
+        return self._empty(2 * len(heads.kv), blocks * block_size, heads.size)
+
+    def embed(self, table: Dense, vocab: Span, positions: Tensor | None) -> Stream:
+        tokens = self._tables.tokens
+        x = rowwise.embed(table.weight, vocab.start, tokens, self._drawn)
+        self._collectives.all_reduce(x)
+        return Stream(x, None if positions is None else positions.index_select(0, tokens[:, 1]).to(x.dtype))
+
+    def norm(self, x: Stream, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+        addend, x.addend = x.addend, None
+        return rowwise.add_and_norm(x.values, addend, weight, bias, eps)
+
+    def linear(self, x: Tensor, matrix: Dense, activation: Activation | None = None) -> Tensor:
+        y = functional.linear(x, matrix.weight, matrix.bias)
+        return rowwise.activate(y, activation, matrix.gated) if activation else y
+
+    def add_linear(self, residual: Stream, x: Tensor, matrix: Dense) -> Stream:
+        y = self.linear(x, matrix)
+        self._collectives.all_reduce(y)
+        return Stream(residual.settled(), y)
+
+    def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, rotation: Tensor | None) -> Tensor:
+        if self._marks_layers:
+            self.mark()
+        return self._attention(qkv, heads, cache, rotation, self._tables)
+
+    def logits(self, x: Tensor, head: Dense) -> Tensor:
+        own, place = self.linear(x, head), self._place
+        if len(place.stage) == 1:
+            return own
+        widths = [len(place.plan.shards[rank].vocab) for rank in place.stage]
+        padded = self._empty(len(x), max(widths))
+        padded[:, : own.shape[1]] = own
+        shares = self._collectives.all_gather(padded)
+        if not place.speaks:
+            return own
+        return torch.cat([share[:, :width] for share, width in zip(shares, widths, strict=True)], dim=1)
+
+    def receive(self) -> Stream:
+        x = self._empty(len(self._tables.tokens), self._model_config.width)
+        self._collectives.receive(x)
+        return Stream(x)
+
+    def send(self, x: Stream) -> None:
+        self._collectives.send(x.settled())
+
+    def room(self, model: Model) -> Room:
+        """The rehearsal also compiles every kernel that a step can launch."""
+        config = self._config
+        context = config.max_model_len or self._model_config.max_positions
+        tokens = min(config.max_num_batched_tokens, self._card.largest_rehearsal)
+        model.allocate(1, config.block_size, context)
+        self._bind(
+            model, Batch(tokens, config.max_num_seqs, -(-context // config.block_size), config.block_size)
+        )
+        needed, (free, total) = self._card.measure(partial(self._rehearse, tokens))
+        if self._buckets:  # graphs keep their activations in a pool of their own
+            free -= needed * self._buckets[-1] // tokens + len(self._buckets) * _GRAPH_BYTES
+        return Room(max(free - _SPARE_BYTES, 0), total)
+
+    def capture(self, model: Model, batch: Batch) -> None:
+        self._bind(model, batch)
+        self._graphs: dict[int, Callable[[], Tensor]] = {}
+        for bucket in reversed(self._buckets):  # the smaller ones then fit in the memory of the largest
+            shape = self._inputs.padded(bucket)
+            self._inputs.clear(shape)
+            self._graphs[bucket] = self._card.capture(partial(self._run, shape))
+
+    def forward(self) -> None:
+        tokens = int(self._batch.token_count[0])
+        if self._buckets and tokens == self._batch.chunk_count[0]:
+            bucket = self._buckets[bisect.bisect_left(self._buckets, tokens)]
+            self._inputs.fill(self._inputs.padded(bucket))
+            self._residual = self._graphs[bucket]()
+        else:
+            self._marks_layers = True  # a long prompt on a slow card must not look like a hang
+            self._residual = self._run(self._inputs.fill(None))
+            self._marks_layers = False
+
+    def project(self, picks: Sequence[int]) -> None:
+        picked = self._residual.index_select(0, self._indices(picks))
+        self._logits: Tensor = self._model.logits(Stream(picked))
+
+    def sample(self, draws: Draws) -> Later[list[int]]:
+        settings, rows = sampling.upload_settings(self._card, draws)
+        if self._place.speaks:
+            self._tokens = sampling.draw(self._card, self._logits, settings, draws, self._drawn)
+        else:
+            self._tokens = settings.new_empty(len(settings))
+        self._collectives.broadcast(self._tokens)
+        self._drawn.index_copy_(0, rows, self._tokens)
+        return self._card.download(self._tokens).tolist
+
+    def score(self, rows: Sequence[int], tokens: Sequence[int] | None, top: int) -> Later[list[Score]]:
+        indices = self._indices(rows)
+        scored = self._tokens.index_select(0, indices) if tokens is None else self._indices(tokens)
+        logprobs, standings = map(self._card.download, sampling.score(self._logits, indices, scored, top))
+        return lambda: [
+            Score(logprob[0], standing[0], standing[1:], logprob[1:])
+            for logprob, standing in zip(logprobs.tolist(), standings.tolist(), strict=True)
+        ]
+
+    def mark(self) -> Event:
+        self._milestones.append(event := self._card.event())
+        return event
+
+    def _bind(self, model: Model, batch: Batch) -> None:
+        self._model, self._batch = model, batch
+        self._inputs = Inputs(self._card, batch, self._attention.tile_tokens, self._attention.pieces)
+        self._buckets = buckets(min(len(batch.tokens), len(batch.rows))) if self._graphed else []
+
+    def _run(self, shape: Shape) -> Tensor:
+        self._tables = self._inputs.tables(shape)
+        stream: Stream = self._model.forward()
+        return stream.settled()
+
+    def _rehearse(self, tokens: int) -> None:
+        """The largest step, all of it padding, with every option that needs memory or a kernel."""
+        shape = self._inputs.padded(min(tokens, len(self._drawn)))._replace(tokens=tokens, long=1)
+        self._inputs.clear(shape)
+        for _ in range(2):  # a step's stream and logits live on while the next step runs
+            self._residual = self._run(shape)
+            if self._place.after:
+                continue
+            picks = range(min(tokens, self.logit_rows))
+            self.project(picks)
+            one = np.zeros(1, np.int64)
+            self.sample(Draws(np.zeros(len(picks), DRAW), one, np.zeros(1, np.float32), one))
+            if self._place.speaks:
+                self.score(picks, None, 1)
+
+    def _keep(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        return torch.empty(values.shape, dtype=dtype, device=self._card.device).copy_(values)
+
+    def _empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self._dtype, device=self._card.device)
+
+    def _indices(self, indices: Sequence[int]) -> Tensor:
+        return self._card.upload(np.array(indices, np.int64))
+
+
+def buckets(largest: int) -> list[int]:
+    """The sizes of the graphs. Products cost little more for a few more rows, so the gaps may grow."""
+    sizes = [1]
+    while (size := sizes[-1]) < largest:
+        gap = size if size < 8 else 8 if size < 64 else 16 if size < 256 else 64
+        sizes.append(min(size + gap, largest))
+    return sizes
+
+
+def _choose_dtype(config: EngineConfig, card: Card) -> torch.dtype:
+    if config.dtype == "bfloat16" and not card.has_bfloat16:
+        raise StartError(f"{card.name} has no bfloat16. Use --dtype float16.")
+    return torch.bfloat16 if card.has_bfloat16 and config.dtype in ("auto", "bfloat16") else torch.float16

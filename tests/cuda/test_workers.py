@@ -1,0 +1,40 @@
+"""Real worker processes, which share one card."""
+
+from contextlib import closing
+
+import psutil
+import pytest
+from rigs import GPT2, LLAMA, TOLERANCE, by_request, dummy_config, prompts, scored, worst_error
+
+from yoke.bench.bare import BareEngine
+
+pytestmark = pytest.mark.triton
+
+
+@pytest.mark.parametrize(("tp", "pp"), [(3, 1), (1, 2)])
+def test_several_ranks(tmp_path, dtype, tp, pp):
+    """Of three ranks, one has no heads and none of the MLP."""
+    layout = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp, "node_devices": tp * pp}
+    config = dummy_config(tmp_path, LLAMA, dtype=dtype, distributed_executor_backend="mp", **layout)
+    requests = scored(prompts(4, 1))
+    with closing(BareEngine(config)) as engine:
+        outputs = by_request(engine.stream(requests, 3))
+    assert worst_error(config, tmp_path, requests, outputs) < TOLERANCE[dtype]
+
+
+def test_a_killed_worker_is_replaced(card, tmp_path, dtype):
+    config, requests = dummy_config(tmp_path, GPT2, dtype=dtype), scored(prompts(3))
+    with closing(BareEngine(config)) as engine:
+        [worker] = workers()
+        # A GPU must have enough left to do that the kill lands inside the reply.
+        stream = engine.stream(requests, length := 200 if card.device.type == "cuda" else 8)
+        updates = [next(stream)]
+        worker.kill()
+        outputs = by_request([*updates, *stream])
+        assert workers() not in ([], [worker])
+    assert len(outputs[0][0]) == length
+    assert worst_error(config, tmp_path, requests, outputs) < TOLERANCE[dtype]
+
+
+def workers():
+    return [child for child in psutil.Process().children() if "yoke.worker" in child.cmdline()]
