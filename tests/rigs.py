@@ -5,8 +5,8 @@ import random
 from collections import deque
 from dataclasses import replace
 
+from yoke.backends.collectives import Staged
 from yoke.backends.cuda.backend import CudaBackend
-from yoke.backends.cuda.collectives import Staged
 from yoke.backends.network import Network
 from yoke.backends.reference import ReferenceBackend
 from yoke.cluster.plan import Device, make_plan

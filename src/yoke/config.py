@@ -38,14 +38,20 @@ class EngineConfig:
         None, "most tokens in a prompt and its reply (default: the model's, reduced to fit memory)", minimum=2
     )
     max_num_seqs: int = setting(256, "most sequences that run at once", minimum=1)
-    max_num_batched_tokens: int = setting(512, "most tokens in a step; longer prompts are chunked", minimum=1)
+    max_num_batched_tokens: int = setting(
+        0,
+        "most tokens in a step; longer prompts are chunked. 0 is 512 on the CPU and 8192 on a GPU",
+        minimum=0,
+    )
     max_num_queued_reqs: int = setting(
         4096, "most unfinished sequences; the server answers 503 above it", minimum=1
     )
     block_size: int = setting(64, "tokens in a block of the KV cache, a multiple of 16", minimum=16)
     kv_cache_memory_bytes: int | None = setting(None, "exact size of the KV cache on each device", minimum=1)
     num_gpu_blocks_override: int | None = setting(None, "exact number of blocks in the KV cache", minimum=1)
-    gpu_memory_utilization: float = setting(0.9, "largest share of a device's free memory that may be used")
+    gpu_memory_utilization: float = setting(
+        0.9, "how full a GPU may get; on the CPU, the most of the free memory to use"
+    )
     enable_prefix_caching: bool = setting(True, "reuse the KV of prompts that start alike")
     seed: int | None = setting(None, "makes the requests that bring no seed repeatable, given their order")
     max_logprobs: int = setting(20, "most alternatives that a request may ask for at a position", minimum=0)

@@ -2,11 +2,35 @@
 
 
 class YokeError(Exception):
-    """The message names the cause and, where there is one, the remedy."""
+    """`cause` is an id in `yoke.causes`, for the failures that have a remedy there."""
+
+    cause: str | None = None
+
+    @property
+    def __notes__(self) -> list[str]:  # type: ignore[override]
+        """What follows the message. Python prints it too, if the error is never caught."""
+        if self.cause is None:
+            return []
+        from yoke.causes import CAUSES
+
+        return [f"Cause: {self.cause}", f"Remedy: {CAUSES[self.cause].remedy}"]
 
 
 class StartError(YokeError):
     """The engine cannot start: a setting, the checkpoint or the machine is at fault."""
+
+    cause: str
+
+    def __init__(self, message: str, cause: str = "bad-setting") -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+class CheckpointError(StartError):
+    """A file of the model is missing or damaged."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, "model-files-bad")
 
 
 class RequestError(YokeError, ValueError):
@@ -23,3 +47,7 @@ class OverloadedError(YokeError):
 
 class EngineError(YokeError):
     """The engine could not finish a valid request."""
+
+    def __init__(self, message: str | None, cause: str | None = None) -> None:
+        super().__init__(message)
+        self.cause = cause

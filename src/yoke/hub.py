@@ -1,12 +1,17 @@
 """From a model's name to the files that hold it."""
 
+import logging
+import threading
 from pathlib import Path
 
 from yoke.config import EngineConfig
-from yoke.errors import StartError
+from yoke.errors import CheckpointError, StartError
 from yoke.jsonfile import read_json
 from yoke.model_config import read_model_config
 
+logger = logging.getLogger(__name__)
+
+_REMINDER_SECONDS = 10
 # In order of preference: a repository often holds the same weights in several forms.
 _WEIGHT_ENTRIES = (
     "model.safetensors",
@@ -34,7 +39,9 @@ def locate(config: EngineConfig, *, weights: bool = True) -> Path:
     if folder.is_dir():
         return folder.resolve()
     if folder.exists():
-        raise StartError(f"{config.model} is a file. Name the folder that holds config.json.")
+        raise StartError(
+            f"{config.model} is a file. Name the folder that holds config.json.", "model-not-found"
+        )
     dummy = config.load_format == "dummy"
     if config.model in SHAPES:
         if weights and not dummy:
@@ -43,14 +50,22 @@ def locate(config: EngineConfig, *, weights: bool = True) -> Path:
             )
         return SHAPES[config.model]
     if config.model.startswith((".", "/", "~")):
-        raise StartError(f"The model folder {config.model} does not exist.")
+        raise StartError(f"The model folder {config.model} does not exist.", "model-not-found")
+    reminder = threading.Timer(
+        _REMINDER_SECONDS, logger.info, ["Still fetching %s from the hub.", config.model]
+    )
+    reminder.start()
     try:
         return _download(config, weights and not dummy)
     except StartError:
         raise
     except Exception as error:  # the hub client also lets its HTTP library's errors through
         cause = " ".join(str(error).split())
-        raise StartError(f"{config.model} is not a folder, and the hub did not supply it: {cause}") from None
+        raise StartError(
+            f"{config.model} is not a folder, and the hub did not supply it: {cause}", "model-not-found"
+        ) from None
+    finally:
+        reminder.cancel()
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -58,7 +73,7 @@ def weight_files(folder: Path) -> list[Path]:
     for entry in _WEIGHT_ENTRIES:
         if (folder / entry).exists():
             return [folder / name for name in _listed(folder / entry)]
-    raise StartError(f"{folder} has no weights. It needs one of {', '.join(_WEIGHT_ENTRIES)}.")
+    raise CheckpointError(f"{folder} has no weights. It needs one of {', '.join(_WEIGHT_ENTRIES)}.")
 
 
 def _listed(entry: Path) -> list[str]:
@@ -66,7 +81,7 @@ def _listed(entry: Path) -> list[str]:
         return [entry.name]
     shards = read_json(entry).get("weight_map")
     if not isinstance(shards, dict):
-        raise StartError(f"{entry} has no weight_map.")
+        raise CheckpointError(f"{entry} has no weight_map.")
     return sorted({str(name) for name in shards.values()})
 
 

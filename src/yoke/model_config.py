@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from yoke.errors import StartError
+from yoke.errors import CheckpointError, StartError
 from yoke.jsonfile import read_json
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
@@ -17,6 +17,7 @@ Positive = Annotated[float, msgspec.Meta(gt=0)]
 Activation = Literal["silu", "gelu_tanh"]
 
 MAX_HEAD_SIZE = 256
+_UNSUPPORTED = "model-unsupported"
 
 
 class Rope(msgspec.Struct, frozen=True):
@@ -56,22 +57,25 @@ def read_model_config(folder: Path) -> ModelConfig:
     model_type = str(raw.get("model_type"))
     if model_type not in _READERS:
         raise StartError(
-            f"{path}: model_type {model_type!r} is not supported. Yoke runs {', '.join(_READERS)}."
+            f"{path}: model_type {model_type!r} is not supported. Yoke runs {', '.join(_READERS)}.",
+            _UNSUPPORTED,
         )
     try:
         _refuse_unsupported(raw)
         config = msgspec.convert(_READERS[model_type](raw), ModelConfig)
     except KeyError as error:
-        raise StartError(f"{path} lacks {error}.") from None
+        raise CheckpointError(f"{path} lacks {error}.") from None
     except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
-        raise StartError(f"{path}: {error}") from None
+        raise StartError(f"{path}: {error}", _UNSUPPORTED) from None
     if config.head_size % 16 or config.head_size > MAX_HEAD_SIZE:
         raise StartError(
-            f"{path}: the head size is {config.head_size}, not a multiple of 16 up to {MAX_HEAD_SIZE}."
+            f"{path}: the head size is {config.head_size}, not a multiple of 16 up to {MAX_HEAD_SIZE}.",
+            _UNSUPPORTED,
         )
     if config.heads % config.kv_heads:
         raise StartError(
-            f"{path}: {config.heads} query heads cannot share {config.kv_heads} KV heads evenly."
+            f"{path}: {config.heads} query heads cannot share {config.kv_heads} KV heads evenly.",
+            _UNSUPPORTED,
         )
     return config
 

@@ -1,7 +1,8 @@
 """All that passes between the core and a worker, and how it is framed. Nothing is pickled.
 
     Station ->                         (from the worker's own host)
-    Load ->      <- Loading ... Loaded
+    Load ->      <- Probing ... Proved
+    Proceed ->   <- Loading ... Loaded
     Allocate ->  <- Ready
     Step ->      <- StepResult         (in order, several in flight; only the rank that samples answers)
 
@@ -10,6 +11,7 @@ with `Failed`, after which it exits.
 """
 
 import struct
+from typing import Literal
 
 import msgspec
 
@@ -28,14 +30,35 @@ class Station(msgspec.Struct, tag=True):
     cpus: list[int]
     memory: int  # a descriptor of the memory that this host's workers share
     address: str  # of this host, as the others reach it
-    card: int | None = None  # the worker's CUDA device, or None on the CPU
+    cards: list[str]  # the UUIDs of the cards that this host's workers use
+    card: int | None  # this worker's among them, or None on the CPU
 
 
 class Load(msgspec.Struct, tag=True):
     config: EngineConfig
     model: ModelConfig
     plan: Plan
-    staged: bool = False  # GPUs exchange tensors through the hosts' memory, and not through NCCL
+    workarounds: list[str] = []  # by their names in `yoke.workarounds`
+    measure: bool = False  # time the collectives
+
+
+class Probing(msgspec.Struct, tag=True):
+    subject: Literal["collectives", "graphs"]
+
+
+class Timing(msgspec.Struct):
+    """Of one sum over the stage."""
+
+    size: int  # bytes
+    seconds: float
+
+
+class Proved(msgspec.Struct, tag=True):
+    timings: list[Timing]
+
+
+class Proceed(msgspec.Struct, tag=True):
+    """Every rank has passed, so weights may be read."""
 
 
 class Notice(msgspec.Struct, tag=True):
@@ -71,7 +94,8 @@ class Ready(msgspec.Struct, tag=True):
 
 
 class Failed(msgspec.Struct, tag=True):
-    cause: str
+    message: str
+    cause: str | None = None  # its id in `yoke.causes`, if that is known
 
 
 class Admission(msgspec.Struct, array_like=True):
@@ -117,8 +141,8 @@ class StepResult(msgspec.Struct, tag=True):
     prompt_scores: dict[int, list[Score]] = {}
 
 
-Command = Load | Notice | Allocate | Step
-Report = Heartbeat | Notice | Loading | Loaded | Ready | Failed | StepResult
+Command = Load | Notice | Proceed | Allocate | Step
+Report = Heartbeat | Notice | Probing | Proved | Loading | Loaded | Ready | Failed | StepResult
 
 HEADER = struct.Struct("<I")  # the length of the MessagePack body that follows
 _encoder = msgspec.msgpack.Encoder()

@@ -43,6 +43,7 @@ class Plan(msgspec.Struct, frozen=True):
 
     shards: list[Shard]  # by rank
     nodes: list[int]  # by rank
+    cards: list[int | None]  # by rank, among its node's; None on the CPU
     stages: list[Span]  # the ranks of each stage of the pipeline
 
     @property
@@ -52,6 +53,13 @@ class Plan(msgspec.Struct, frozen=True):
 
     def ranks_on(self, node: int) -> list[int]:
         return [rank for rank, home in enumerate(self.nodes) if home == node]
+
+    def sharers(self) -> list[list[int]]:
+        """The ranks, grouped by the memory that they draw on."""
+        groups: dict[tuple[int, int | None], list[int]] = {}
+        for rank, home in enumerate(zip(self.nodes, self.cards, strict=True)):
+            groups.setdefault(home, []).append(rank)
+        return list(groups.values())
 
 
 class Place:

@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 
 from yoke.cluster.capacity import Pool, foresee, size_cache
+from yoke.cluster.devices import spread
 from yoke.cluster.host import Offer
 from yoke.cluster.plan import ALIGNMENT, Device, make_plan, weight_bytes
-from yoke.cluster.supervisor import spread
 from yoke.config import EngineConfig
 from yoke.errors import StartError
 from yoke.model_config import ModelConfig, Rope
@@ -26,7 +26,7 @@ QWEN2_7B = shape(28, 3584, 28, 4, 18944, 152064)
 
 
 def cards(*sizes):
-    return [Device(index, int(size * GIB)) for index, size in enumerate(sizes)]
+    return [Device(0, int(size * GIB), index, int(size * GIB)) for index, size in enumerate(sizes)]
 
 
 @pytest.mark.parametrize("seed", range(300))
@@ -87,10 +87,10 @@ def test_weights_that_do_not_fit_are_refused():
 
 def test_the_context_shrinks_to_fit_unless_it_was_named():
     pools = [Pool(GIB, [2**15, 2**15]), Pool(9 * GIB, [2**16]), Pool(0, [0])]
-    sizes = size_cache(EngineConfig(gpu_memory_utilization=0.5), QWEN2_7B, pools, 0.25)
+    sizes = size_cache(EngineConfig(gpu_memory_utilization=0.5), QWEN2_7B, pools)
     assert (sizes.blocks, sizes.max_model_len) == (128, 8192)
     with pytest.raises(StartError, match="--max-model-len is 20000, but the KV cache holds 14720"):
-        size_cache(EngineConfig(max_model_len=20000), QWEN2_7B, pools, 0.25)
+        size_cache(EngineConfig(max_model_len=20000), QWEN2_7B, pools)
 
 
 def test_devices_are_spread_over_nodes_by_their_cores():

@@ -47,7 +47,9 @@ class Reply:
 
 class Simulation:
     def __init__(self, blocks, depth=2, stages=1, **settings):
-        self.config = SimpleNamespace(**vars(EngineConfig(**settings)) | {"block_size": BLOCK})
+        self.config = SimpleNamespace(
+            **vars(EngineConfig(**{"max_num_batched_tokens": 512} | settings)) | {"block_size": BLOCK}
+        )
         self.blocks, self.depth, self.stages = blocks, depth, stages
         self.scheduler = Scheduler(self.config)
         self.begin()
@@ -55,7 +57,7 @@ class Simulation:
         self.adds, self.replies, self.finished, self.computed = {}, {}, [], 0
 
     def begin(self):
-        self.scheduler.begin(self.blocks, self.stages)
+        self.scheduler.begin(self.blocks, self.stages, self.config.max_num_batched_tokens)
         self.flights, self.rows, self.cache = deque(), {}, {}
 
     def crash(self):

@@ -47,7 +47,9 @@ class Network:
         try:
             self._group = gloo(rendezvous, rank, ranks, options)
         except RuntimeError as error:
-            raise StartError(f"The worker at {address} cannot connect to the others: {error}") from None
+            raise StartError(
+                f"The worker at {address} cannot connect to the others: {error}", "peer-port-blocked"
+            ) from None
 
     def exchange(self, *, sends: Parcels | None = None, receives: Parcels | None = None) -> None:
         """All the transfers at once. Two ranks must list what passes between them in the same order."""

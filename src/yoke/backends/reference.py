@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from yoke.backends.base import Backend, Heads, Later, Model
 from yoke.backends.batch import LARGEST_LOGIT, Batch, Draws, uniform
-from yoke.backends.network import Network
+from yoke.backends.collectives import Collectives
 from yoke.model_config import Activation, ModelConfig
 from yoke.protocol import NOT_FINITE
 from yoke.sampling import Score
@@ -38,9 +38,8 @@ class ReferenceBackend(Backend):
     kv_bytes = 4
     logit_rows = 128
 
-    def __init__(self, model: ModelConfig, place: Place, network: Network) -> None:
-        self._width, self._place, self._network = model.width, place, network
-        self._others = [rank for rank in place.stage if rank != place.rank]
+    def __init__(self, model: ModelConfig, place: Place, collectives: Collectives) -> None:
+        self._width, self._place, self._collectives = model.width, place, collectives
         self._operations = 0
 
     @property
@@ -101,23 +100,18 @@ class ReferenceBackend(Backend):
         return torch.cat(outputs)
 
     def logits(self, x: Tensor, head: Dense) -> Tensor:
-        place, own = self._place, self.linear(x, head)
-        if not place.speaks:
-            self._network.exchange(sends={place.stage.start: [own]})
-            return own
-        shares = {rank: [torch.empty(len(x), len(place.plan.shards[rank].vocab))] for rank in self._others}
-        self._network.exchange(receives=shares)
-        return torch.cat([own, *(share for (share,) in shares.values())], dim=1)
+        sizes = [len(self._place.plan.shards[rank].vocab) for rank in self._place.stage]
+        own = self.linear(x, head)
+        shares = self._collectives.all_gather(functional.pad(own, (0, max(sizes) - own.shape[1])))
+        return torch.cat([share[:, :size] for share, size in zip(shares, sizes, strict=True)], dim=1)
 
     def receive(self) -> Tensor:
-        assert self._place.before
         x = torch.empty(len(self._tokens), self._width)
-        self._network.exchange(receives={self._place.before.start: [x]})
+        self._collectives.receive(x)
         return x
 
     def send(self, x: Tensor) -> None:
-        if self._place.speaks:
-            self._network.exchange(sends={rank: [x] for rank in self._place.after or ()})
+        self._collectives.send(x)
 
     def capture(self, model: Model, batch: Batch) -> None:
         self._model, self._batch = model, batch
@@ -142,9 +136,7 @@ class ReferenceBackend(Backend):
         if self._place.speaks:
             with np.errstate(over="ignore"):  # `uniform` wraps on purpose
                 tokens[:] = [draw(*row, draws) for row in zip(self._logits, draws.settings, strict=True)]
-            self._network.exchange(sends={rank: [tokens] for rank in self._others})
-        else:
-            self._network.exchange(receives={self._place.stage.start: [tokens]})
+        self._collectives.broadcast(torch.from_numpy(tokens))
         return tokens.tolist
 
     def score(self, rows: Sequence[int], tokens: Sequence[int] | None, top: int) -> Later[list[Score]]:
@@ -153,9 +145,8 @@ class ReferenceBackend(Backend):
         return lambda: scores
 
     def _sum(self, own: Tensor) -> Tensor:
-        parts = {rank: [torch.empty_like(own)] for rank in self._others}
-        self._network.exchange(sends={rank: [own] for rank in self._others}, receives=parts)
-        return functools.reduce(torch.add, (parts.get(rank, [own])[0] for rank in self._place.stage))
+        self._collectives.all_reduce(own)
+        return own
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import resource
 import sys
 
 from yoke import __version__
-from yoke.cli import bench, collect_env, explain, plan, serve
+from yoke.cli import bench, collect_env, doctor, explain, plan, serve
 from yoke.errors import YokeError
 
 _MOST_FILES = 65536
@@ -18,6 +18,7 @@ def build_parser() -> argparse.ArgumentParser:
     serve.register(commands.add_parser("serve", help="serve a model over OpenAI's API"))
     plan.register(commands.add_parser("plan", help="show who would hold what, without loading weights"))
     bench.register(commands.add_parser("bench", help="measure latency, throughput or a running server"))
+    doctor.register(commands.add_parser("doctor", help="check that this host can serve, and say why not"))
     explain.register(commands.add_parser("explain", help="name the cause of a failure, from its log"))
     collect_env.register(commands.add_parser("collect-env", help="describe this host for a bug report"))
     return parser
@@ -29,7 +30,7 @@ def main() -> int:
     try:
         arguments.run(arguments)
     except YokeError as error:
-        print(f"yoke: error: {error}", file=sys.stderr)
+        print(f"yoke: error: {error}", *error.__notes__, sep="\n", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -7,8 +7,10 @@ from rich.console import Console
 from rich.table import Table
 
 from yoke import resources
-from yoke.cluster.capacity import HOST_SHARE, size_text, wanted_context
+from yoke.cluster.capacity import size_text, wanted_context
+from yoke.cluster.devices import spread
 from yoke.cluster.forecast import Forecast, all_layouts, forecast, recommend
+from yoke.cluster.host import LocalHost
 from yoke.cluster.plan import Device, token_bytes, weight_bytes
 from yoke.config import EngineConfig
 from yoke.errors import StartError
@@ -31,20 +33,22 @@ _COLUMNS = (
 
 def show_plan(config: EngineConfig, memory: list[int] | None, chosen: bool) -> None:
     """The layout of `config` if one was `chosen`, and else the recommended one."""
-    model = read_model_config(locate(config, weights=False))
+    folder = locate(config, weights=False)
+    model = read_model_config(folder)
     wanted_context(config, model)
     if memory is None:
-        # On a host, a worker for each NUMA node keeps every thread near its weights.
-        count = config.devices if chosen else len({core.numa_node for core in resources.cores()})
-        devices, share = [Device(0, resources.free_memory() // count)] * count, HOST_SHARE
+        offer = LocalHost(config, folder).offer
+        # Without GPUs, a worker for each NUMA node keeps every thread near its weights.
+        natural = len(offer.cards) or len({core.numa_node for core in resources.cores()})
+        devices = spread(config.devices if chosen else offer.devices or natural, {0: offer})
     elif chosen and config.devices != len(memory):
         raise StartError(f"-tp times -pp is {config.devices}, but --devices lists {len(memory)}.")
     else:
-        devices, share = [Device(index, size) for index, size in enumerate(memory)], 1.0
+        devices = [Device(0, size, index, size) for index, size in enumerate(memory)]
 
-    layouts = all_layouts(config, model, devices, share)
+    layouts = all_layouts(config, model, devices)
     best = recommend(layouts)
-    shown = forecast(config, model, devices, share) if chosen else best or layouts[0]
+    shown = forecast(config, model, devices) if chosen else best or layouts[0]
     console = Console(markup=False, highlight=False, soft_wrap=True, width=200)
     console.print(
         f"{config.model}: {model.layers} layers, {model.heads} heads on {model.kv_heads} KV heads, "
@@ -56,7 +60,7 @@ def show_plan(config: EngineConfig, memory: list[int] | None, chosen: bool) -> N
     if best:
         console.print(f"Recommended: {_flags(best)}")
     if shown.obstacle:
-        raise StartError(f"{_flags(shown)} would not start. {shown.obstacle}")
+        raise StartError(f"{_flags(shown)} would not start. {shown.obstacle}", shown.obstacle.cause)
 
 
 def _table(model: ModelConfig, layout: Forecast, devices: Sequence[Device]) -> Table:

@@ -13,10 +13,14 @@ from yoke.server.settings import ServerConfig
 def register(parser: argparse.ArgumentParser) -> None:
     parser.description = "Serve a model over OpenAI's API."
     parser.usage = "%(prog)s [MODEL] [options]"
+    add_serve_flags(parser)
+    parser.set_defaults(run=_run)
+
+
+def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, "server", ServerConfig)
     parser.add_argument("--headless", action="store_true", help="run workers for the head, and no API")
     add_engine_flags(parser)
-    parser.set_defaults(run=_run)
 
 
 def _run(arguments: argparse.Namespace) -> None:

@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from yoke.config import EngineConfig, flag
-from yoke.errors import StartError
+from yoke.errors import CheckpointError
 from yoke.hub import weight_files
 from yoke.model_config import read_model_config
 from yoke.version import __version__
@@ -64,5 +64,5 @@ def _fingerprint(files: list[Path]) -> str:
                     file.seek(offset)
                     digest.update(file.read(_PIECE))
     except OSError as error:
-        raise StartError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        raise CheckpointError(f"Cannot read {error.filename}: {error.strerror}.") from None
     return digest.hexdigest()[:12]

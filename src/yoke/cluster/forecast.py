@@ -19,26 +19,22 @@ class Forecast:
     config: EngineConfig
     plan: Plan
     sizes: Allocate | None
-    obstacle: str | None  # why it would not start, if there are no sizes
+    obstacle: StartError | None  # why it would not start, if there are no sizes
 
     @property
     def tokens(self) -> int:
         return self.sizes.blocks * self.config.block_size if self.sizes else 0
 
 
-def forecast(config: EngineConfig, model: ModelConfig, devices: Sequence[Device], share: float) -> Forecast:
+def forecast(config: EngineConfig, model: ModelConfig, devices: Sequence[Device]) -> Forecast:
     plan = make_plan(model, devices, config.pipeline_parallel_size, config.shares)
     try:
-        return Forecast(
-            config, plan, size_cache(config, model, foresee(config, model, plan, devices), share), None
-        )
+        return Forecast(config, plan, size_cache(config, model, foresee(config, model, plan, devices)), None)
     except StartError as error:
-        return Forecast(config, plan, None, str(error))
+        return Forecast(config, plan, None, error)
 
 
-def all_layouts(
-    config: EngineConfig, model: ModelConfig, devices: Sequence[Device], share: float
-) -> list[Forecast]:
+def all_layouts(config: EngineConfig, model: ModelConfig, devices: Sequence[Device]) -> list[Forecast]:
     """Each way to use all the devices, from the fewest stages up."""
     count = len(devices)
     layouts = (
@@ -48,7 +44,7 @@ def all_layouts(
         for stages in range(1, min(count, model.layers) + 1)
         if count % stages == 0
     )
-    return [forecast(layout, model, devices, share) for layout in layouts]
+    return [forecast(layout, model, devices) for layout in layouts]
 
 
 def recommend(layouts: Sequence[Forecast]) -> Forecast | None:

@@ -1,6 +1,8 @@
 """The workers of one epoch. They start together, and when one fails, all are stopped."""
 
 import asyncio
+import io
+import logging
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
@@ -20,13 +22,20 @@ from yoke.protocol import (
     Loaded,
     Loading,
     Notice,
+    Probing,
+    Proceed,
+    Proved,
     Ready,
     Report,
     Step,
     StepResult,
 )
+from yoke.workarounds import STAGED
 
-Expected = TypeVar("Expected", Loaded, Ready)
+logger = logging.getLogger(__name__)
+
+Answer = TypeVar("Answer", Proved, Loaded, Ready, StepResult)
+_REMINDER_SECONDS = 20
 
 
 class Group:
@@ -35,29 +44,38 @@ class Group:
     def __init__(
         self, epoch: int, load: Load, hosts: Mapping[int, Host], hear: Callable[[StepResult | Failed], None]
     ) -> None:
-        self.plan = load.plan
+        self.plan, self.config = load.plan, load.config
+        self.uses_nccl = (
+            self.plan.cards[0] is not None and len(self.plan.cards) > 1 and STAGED not in load.workarounds
+        )
         self.culprit: int | None = None  # the rank that failed first, if that is known
         self._epoch, self._load, self._hear = epoch, load, hear
         self._hosts = {node: hosts[node] for node in self.plan.nodes}
-        self._answers: asyncio.Queue[tuple[int, Loaded | Ready] | Failed] = asyncio.Queue()
-        self._watchdog = Watchdog(len(self.plan.shards), load.config.worker_timeout, self._fail)
+        self._answers: asyncio.Queue[tuple[int, Report]] = asyncio.Queue()
+        self._watchdog = Watchdog(len(self.plan.shards), load.config.worker_timeout, self._hung)
+        self._probing: dict[int, str] = {}  # what each rank is trying
         self._submitted = self._answered = 0
-        self._ready = self._stopped = False
+        self._proved = self._ready = self._stopped = False
+
+    async def prove(self) -> list[Proved]:
+        """Start the workers, and have them try their devices and collectives."""
+        for node, host in self._hosts.items():
+            await host.launch({rank: self.plan.cards[rank] for rank in self.plan.ranks_on(node)}, self._route)
+        proved = await self._ask(self._load, Proved, "start and pass the pre-flight")
+        self._proved = True
+        self._watchdog.set_deadline(None)
+        return proved
 
     async def load(self) -> list[Loaded]:
         layers = sum(len(shard.layers) for shard in self.plan.shards)
         shown = "{l_bar}{bar}| {elapsed}<{remaining}"
         with tqdm(total=layers, desc="Loading weights", bar_format=shown, disable=None) as self._bar:
-            for node, host in self._hosts.items():
-                await host.launch(self.plan.ranks_on(node), self._route)
-            self._broadcast(self._load)
-            return await self._gather(Loaded)
+            return await self._ask(Proceed(), Loaded, "load their weights")
 
     async def allocate(self, sizes: Allocate) -> list[Ready]:
-        self._broadcast(sizes)
-        ready = await self._gather(Ready)
-        if self._stopped:  # between the last answer and now
-            await self._gather(Ready)
+        ready = await self._ask(sizes, Ready, "prepare their kernels")
+        self._submitted = 1  # the last self-test: a step with nothing in it
+        await self._ask(Step(self._epoch, 0), StepResult, "answer an empty step", answers=1)
         self._ready = True
         self._watchdog.serving()
         return ready
@@ -68,25 +86,32 @@ class Group:
         self._watchdog.busy = True
 
     def stop(self) -> None:
-        self._stopped = True
-        self._watchdog.stop()
-        for host in self._hosts.values():
-            host.halt()
+        if not self._stopped:
+            self._stopped = True
+            self._watchdog.stop()
+            for host in self._hosts.values():
+                host.halt()
 
     def _broadcast(self, command: Command) -> None:
         for host in self._hosts.values():
             host.send(command)
 
-    async def _gather(self, kind: type[Expected]) -> list[Expected]:
-        answers: dict[int, Expected] = {}
-        while len(answers) < len(self.plan.shards):
-            answer = await self._answers.get()
-            if isinstance(answer, Failed):
-                raise StartError(answer.cause)
-            rank, report = answer
+    async def _ask(self, command: Command, kind: type[Answer], task: str, answers: int = 0) -> list[Answer]:
+        """Every worker's answer, in the order of rank, or the first `answers` of them."""
+        self._broadcast(command)
+        found: dict[int, Answer] = {}
+        while len(found) < (answers or len(self.plan.shards)) or self._stopped:
+            try:
+                rank, report = await asyncio.wait_for(self._answers.get(), _REMINDER_SECONDS)
+            except TimeoutError:
+                late = [str(rank) for rank in range(len(self.plan.shards)) if rank not in found]
+                logger.info("Waiting for these workers to %s: %s.", task, ", ".join(late))
+                continue
+            if isinstance(report, Failed):
+                raise StartError(report.message, report.cause or "worker-crashed")
             assert isinstance(report, kind)
-            answers[rank] = report
-        return [answers[rank] for rank in sorted(answers)]
+            found[rank] = report
+        return [found[rank] for rank in sorted(found)]
 
     def _route(self, rank: int, report: Report) -> None:
         if self._stopped:
@@ -97,17 +122,51 @@ class Group:
                 assert (report.epoch, report.number) == (self._epoch, self._answered)
                 self._answered += 1
                 self._watchdog.busy = self._answered < self._submitted
-                self._hear(report)
+                self._hear(report) if self._ready else self._answers.put_nowait((rank, report))
             case Notice():
                 self._broadcast(report)
+            case Probing():
+                self._probing[rank] = report.subject
+                # A card that waits in a collective keeps a processor busy, so only a deadline shows it.
+                if len(self._probing) == len(self.plan.shards):
+                    self._watchdog.set_deadline(self.config.worker_timeout * (1 + self.uses_nccl))
             case Loading():
                 self._bar.update()
-            case Loaded() | Ready():
+            case Proved() | Loaded() | Ready():
                 self._answers.put_nowait((rank, report))
             case Failed():
-                self._fail(rank, report.cause)
+                self._fail(rank, Failed(report.message, report.cause or self._cause_of(rank, report.message)))
 
-    def _fail(self, rank: int | None, cause: str) -> None:
+    def _cause_of(self, rank: int, message: str) -> str:
+        """For an error that the worker could not name: by its words, or else by when it came."""
+        from yoke.doctor.diagnosis import diagnose  # its table is needed only now
+
+        if not self._proved and self._probing.get(rank) == "graphs":
+            return "nccl-no-graph-capture"
+        if (found := diagnose(io.BytesIO(message.encode()))) and not found.cause.symptom:
+            return found.cause.id
+        if self._proved or self.plan.cards[rank] is None:
+            return "worker-crashed"
+        if rank in self._probing:
+            return "collectives-failed"
+        return (
+            "wsl-multi-gpu-init"
+            if "CUDA cannot start" in message and len(set(self.plan.cards)) > 1
+            else "worker-crashed"
+        )
+
+    def _hung(self, rank: int | None, message: str) -> None:
+        cause = "worker-hung"
+        if rank is None and not self._proved and len(self._probing) == len(self.plan.shards):
+            if "graphs" in self._probing.values():
+                cause = "nccl-no-graph-capture"
+            elif len(self._hosts) > 1:
+                cause = "collectives-failed" if self.uses_nccl else "peer-port-blocked"
+            elif self.uses_nccl:
+                cause = "p2p-broken"
+        self._fail(rank, Failed(message, cause))
+
+    def _fail(self, rank: int | None, failed: Failed) -> None:
         self.culprit = rank
         self.stop()
-        (self._hear if self._ready else self._answers.put_nowait)(Failed(cause))
+        self._hear(failed) if self._ready else self._answers.put_nowait((0, failed))

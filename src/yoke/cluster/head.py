@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import errno
 import hmac
 import ipaddress
 import logging
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from yoke.cluster import wire
 from yoke.cluster.facts import differences
@@ -25,10 +26,10 @@ class RemoteHost:
         self._ranks: list[int] = []
         self._lost = False
 
-    async def launch(self, ranks: list[int], hear: Hear) -> None:
-        self._ranks, self._hear = ranks, hear
+    async def launch(self, ranks: Mapping[int, int | None], hear: Hear) -> None:
+        self._ranks, self._hear = list(ranks), hear
         self._launches += 1
-        self.line.send(wire.Launch(self._launches, ranks))
+        self.line.send(wire.Launch(self._launches, dict(ranks)))
         if self._lost:
             self._report_loss()
 
@@ -49,7 +50,11 @@ class RemoteHost:
     def _report_loss(self) -> None:
         if self._ranks:
             self._hear(
-                self._ranks[0], Failed(f"Node {self._node} at {self.line.peer_address} is out of reach.")
+                self._ranks[0],
+                Failed(
+                    f"Node {self._node} at {self.line.peer_address} is out of reach.",
+                    "rendezvous-unreachable",
+                ),
             )
 
 
@@ -63,18 +68,24 @@ class Head:
     async def listen(self, address: str, port: int) -> int:
         """Returns the port."""
         try:
-            self._server = await asyncio.start_server(self._serve, _where_to_listen(address), port)
+            everywhere = is_name_for_loopback(address)
+            if everywhere:
+                logger.warning(
+                    "Worked around gloo-loopback: %s is loopback here, so all interfaces listen.", address
+                )
+            self._server = await asyncio.start_server(self._serve, None if everywhere else address, port)
         except (OSError, UnicodeError) as error:
             raise StartError(
                 f"Cannot listen for nodes on {address}:{port}: {error}. "
-                "--master-addr must be an address of the head, and --master-port must be free."
+                "--master-addr must be an address of the head, and --master-port must be free.",
+                "port-in-use" if getattr(error, "errno", 0) == errno.EADDRINUSE else "rendezvous-unreachable",
             ) from None
         return int(self._server.sockets[0].getsockname()[1])
 
-    def close(self, cause: str | None) -> None:
+    def close(self, failure: Failed | None) -> None:
         self._server.close()
         for host in self.hosts.values():
-            host.line.send(wire.Dismiss(cause))
+            host.line.send(wire.Dismiss(failure))
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         line = wire.Line(reader, writer, wire.FromNode)
@@ -99,7 +110,8 @@ class Head:
             return None
         if refusal := await self._refusal(join, nonce):
             logger.warning("Refused a node at %s: %s", line.peer_address, refusal)
-            line.send(wire.Dismiss(f"The head refused this node: {refusal}"))
+            cause = "node-version-skew" if "'s version is" in refusal else "node-refused"
+            line.send(wire.Dismiss(Failed(f"The head refused this node: {refusal}", cause)))
             return None
         line.send(wire.Welcome(wire.prove(self._token, "head", join.nonce)))
         return join
@@ -119,7 +131,7 @@ class Head:
         return f"--node-rank {join.node} is taken by the node at {self.hosts[join.node].line.peer_address}."
 
 
-def _where_to_listen(address: str) -> str | None:
-    """Many hosts resolve their own name to loopback, while others reach them by it. Then: everywhere."""
-    resolved = ipaddress.ip_address(socket.getaddrinfo(address, None)[0][4][0])
-    return None if resolved.is_loopback and address not in (str(resolved), "localhost") else address
+def is_name_for_loopback(address: str) -> bool:
+    """Many hosts resolve their own name to loopback, while others reach them by it."""
+    resolved = ipaddress.ip_address(socket.getaddrinfo(address, None, socket.AF_UNSPEC)[0][4][0])
+    return resolved.is_loopback and address not in (str(resolved), "localhost")

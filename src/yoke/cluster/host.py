@@ -1,7 +1,8 @@
 """A host starts, feeds and stops its workers. Every launcher comes down to a `LocalHost` on each."""
 
+import errno
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -10,7 +11,9 @@ import msgspec
 
 from yoke import resources
 from yoke.cluster.process import WorkerProcess
-from yoke.protocol import Command, Report, Station
+from yoke.config import EngineConfig
+from yoke.doctor.cards import Card, usable_cards
+from yoke.protocol import Command, Failed, Report, Station
 
 Hear = Callable[[int, Report], None]  # takes a rank and what it reports
 
@@ -23,12 +26,14 @@ class Offer(msgspec.Struct, frozen=True):
     memory: int
     cores: int
     devices: int | None  # None leaves the number to the head
+    cards: list[Card] = []  # none, if it serves on the CPU
 
 
 class Host(Protocol):
     offer: Offer
 
-    async def launch(self, ranks: list[int], hear: Hear) -> None: ...
+    async def launch(self, ranks: Mapping[int, int | None], hear: Hear) -> None:
+        """Start a worker for each rank, on the card of that index."""
 
     def send(self, command: Command) -> None:
         """To each of its workers."""
@@ -38,23 +43,34 @@ class Host(Protocol):
 
 
 class LocalHost:
-    def __init__(self, folder: Path, devices: int | None, cores: int | None = None) -> None:
-        self.offer = Offer(resources.free_memory(), cores or resources.usable_cores(), devices)
+    def __init__(self, config: EngineConfig, folder: Path, cores: int | None = None) -> None:
+        cores = cores or resources.usable_cores()
+        self.offer = Offer(resources.free_memory(), cores, config.node_devices, usable_cards(config))
         self.address = "127.0.0.1"
-        self.card: int | None = None
         self._folder = folder
         self._workers: list[WorkerProcess] = []
 
-    async def launch(self, ranks: list[int], hear: Hear) -> None:
+    async def launch(self, ranks: Mapping[int, int | None], hear: Hear) -> None:
+        try:
+            await self._launch(ranks, hear)
+        except OSError as error:
+            cause = "too-few-files" if error.errno in (errno.EMFILE, errno.ENFILE) else "worker-crashed"
+            hear(min(ranks), Failed(f"Cannot start {len(ranks)} workers: {error.strerror}.", cause))
+
+    async def _launch(self, ranks: Mapping[int, int | None], hear: Hear) -> None:
         cores = resources.cores()
         threads = max(1, min(self.offer.cores, len(cores)) // len(ranks))
+        used = sorted({card for card in ranks.values() if card is not None})
+        cards = [self.offer.cards[card].uuid for card in used]
         # The memory has no name, so it cannot outlive the workers, and /dev/shm's size does not matter.
         with open(os.memfd_create("yoke"), "wb") as memory:
             memory.truncate(_SHARED_BYTES)
-            for index, rank in enumerate(ranks):
+            for index, (rank, card) in enumerate(ranks.items()):
                 cpus = resources.processors_for(index, len(ranks), cores)
-                station = Station(rank, str(self._folder), threads, cpus, memory.fileno(), self.address)
-                station.card = self.card
+                own = None if card is None else used.index(card)
+                station = Station(
+                    rank, str(self._folder), threads, cpus, memory.fileno(), self.address, cards, own
+                )
                 self._workers.append(await WorkerProcess.start(station, partial(hear, rank)))
 
     def send(self, command: Command) -> None:

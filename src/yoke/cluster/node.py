@@ -11,11 +11,12 @@ from functools import partial
 
 from yoke.cluster import wire
 from yoke.cluster.facts import gather_facts
+from yoke.cluster.head import is_name_for_loopback
 from yoke.cluster.host import LocalHost
 from yoke.config import EngineConfig
 from yoke.errors import EngineError, StartError
 from yoke.hub import locate
-from yoke.protocol import Report
+from yoke.protocol import Failed, Report
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class _Node:
         folder = locate(config)
         self._config, self._node, self._token = config, node, token
         self._facts = gather_facts(config, folder, defaults=False)
-        self._host = LocalHost(folder, config.node_devices, cores)
+        self._host = LocalHost(config, folder, cores)
         self._head = f"{config.master_addr}:{config.master_port}"
 
     async def run(self) -> None:
@@ -47,8 +48,8 @@ class _Node:
                     self._host.halt()
             if dismissal is None:
                 logger.warning("Lost the head at %s.", self._head)
-            elif dismissal.cause:
-                raise EngineError(f"The head has failed: {dismissal.cause}")
+            elif failure := dismissal.failure:
+                raise EngineError(f"The head has failed: {failure.message}", failure.cause)
             else:
                 return
 
@@ -70,10 +71,11 @@ class _Node:
             try:
                 return await self._join()
             except OSError as error:
-                obstacle = _obstacle(error)
+                obstacle = _obstacle(error, self._config.master_addr)
             if time.monotonic() > deadline:
                 raise StartError(
-                    f"Cannot reach the head at {self._head} in {self._config.join_timeout} s: {obstacle}."
+                    f"Cannot reach the head at {self._head} in {self._config.join_timeout} s: {obstacle}.",
+                    "rendezvous-unreachable",
                 )
             if time.monotonic() > reminder:
                 logger.info("Waiting for the head at %s: %s.", self._head, obstacle)
@@ -95,9 +97,11 @@ class _Node:
                     ):
                         return line
                     case wire.Welcome():
-                        raise StartError(f"The server at {self._head} does not know {wire.TOKEN_VARIABLE}.")
-                    case wire.Dismiss(cause):
-                        raise StartError(cause)
+                        raise StartError(
+                            f"The server at {self._head} does not know {wire.TOKEN_VARIABLE}.", "node-refused"
+                        )
+                    case wire.Dismiss(Failed(message, cause)):
+                        raise StartError(message, cause or "node-refused")
             raise ConnectionAbortedError("what answers there is not Yoke's head")
         except BaseException:
             line.close()
@@ -108,10 +112,12 @@ def _relay(line: wire.Line, launch: int, rank: int, report: Report) -> None:
     line.send(wire.Relay(launch, rank, report))
 
 
-def _obstacle(error: OSError) -> str:
+def _obstacle(error: OSError, head: str) -> str:
     match error:
         case socket.gaierror():
             return "its name does not resolve"
+        case ConnectionRefusedError() if is_name_for_loopback(head):
+            return f"nothing listens on that port, and {head} resolves to this host's own loopback"
         case ConnectionRefusedError():
             return "nothing listens on that port"
         case TimeoutError():

@@ -17,6 +17,8 @@ _NEAR = 1.15  # devices whose memory is within this ratio get equal shards
 class Device:
     node: int
     memory: int  # free bytes
+    card: int | None = None  # among its node's; None on the CPU
+    total: int = 0  # the card's bytes
 
 
 def make_plan(
@@ -34,7 +36,7 @@ def make_plan(
         columns = (cut(model.mlp_width, weights, ALIGNMENT), cut(model.vocab_size, weights, ALIGNMENT))
         for heads, mlp, vocab in zip(cut(model.heads, weights), *columns, strict=True):
             shards.append(Shard(held, heads, _kv_heads(model, heads), mlp, vocab))
-    return Plan(shards, [device.node for device in devices], members)
+    return Plan(shards, [device.node for device in devices], [device.card for device in devices], members)
 
 
 def cut(size: int, weights: Sequence[float], unit: int = 1) -> list[Span]:

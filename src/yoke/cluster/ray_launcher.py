@@ -18,6 +18,7 @@ from typing import Any
 from yoke import resources
 from yoke.cluster.node import serve_node
 from yoke.config import EngineConfig
+from yoke.doctor.cards import usable_cards
 from yoke.errors import StartError, YokeError
 
 logger = logging.getLogger(__name__)
@@ -28,7 +29,11 @@ _PLACEMENT_SECONDS = 10
 async def place(config: EngineConfig) -> "Placement | None":
     """The devices on Ray, if it is asked for, or if this host has too few and a cluster has enough."""
     asked = config.distributed_executor_backend == "ray"
-    short = config.nnodes == 1 and config.devices > resources.usable_cores()
+    short = (
+        config.nnodes == 1
+        and config.devices > 1
+        and config.devices > (config.node_devices or len(usable_cards(config)) or resources.usable_cores())
+    )
     if not (asked or (short and config.distributed_executor_backend is None)):
         return None
     try:
@@ -50,7 +55,7 @@ class Placement:
         self._ray, self._ours = _connect(cluster, config.devices)
         self._group: Any = None
         self._actors: list[Any] = []
-        self._refusal: str | None = None
+        self._refusal: StartError | None = None
         try:
             self._reserve()
         except BaseException:
@@ -60,8 +65,6 @@ class Placement:
         self.address: str = self._ray.util.get_node_ip_address()
 
     def start_nodes(self, folder: Path, port: int, changed: Callable[[], None]) -> None:
-        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-
         # A hub model is downloaded by each node. A folder must have the same path on all.
         model = str(folder) if Path(self._config.model).expanduser().is_dir() else self._config.model
         for node, (home, devices) in enumerate(Counter(self._homes).items()):
@@ -72,20 +75,14 @@ class Placement:
                 master_port=port,
                 node_devices=devices,
             )
-            strategy = PlacementGroupSchedulingStrategy(self._group, self._homes.index(home))
-            options = {
-                "num_cpus": 0,
-                "max_restarts": -1,
-                "max_task_retries": -1,
-                "scheduling_strategy": strategy,
-            }
+            options = {"max_restarts": -1, "max_task_retries": -1, **self._inside(self._homes.index(home))}
             actor = self._ray.remote(_NodeActor).options(**options).remote()
-            ending = actor.serve.remote(config, node, self.token, devices * self._cores)
+            ending = actor.serve.remote(config, node, self.token, devices * self._cores, *self._cards(home))
             self._actors.append((actor, asyncio.create_task(self._watch(node, ending, changed))))
 
     def check(self) -> None:
         if self._refusal:
-            raise StartError(self._refusal)
+            raise self._refusal
 
     def close(self) -> None:
         if self._group and self._ray.is_initialized():
@@ -94,44 +91,70 @@ class Placement:
             self._ray.shutdown()
 
     def _reserve(self) -> None:
-        """One bundle for each device, with as many cores as the cluster can give them all."""
-        ray, devices = self._ray, self._config.devices
-        sizes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
-        free = int(ray.available_resources().get("CPU", 0))
+        """One bundle for each device: a GPU, or as many cores as the cluster can give them all."""
+        ray, config, devices = self._ray, self._config, self._config.devices
+        wants_cards = config.device == "cuda" or (config.device == "auto" and not config.float32)
+        self._kind = (
+            "GPU" if wants_cards and (config.device == "cuda" or "GPU" in ray.cluster_resources()) else "CPU"
+        )
+        sizes = [int(node["Resources"].get(self._kind, 0)) for node in ray.nodes() if node["Alive"]]
+        free = int(ray.available_resources().get(self._kind, 0))
         shortage = StartError(
-            f"{devices} devices need {devices} CPUs of Ray's cluster, but it has {free} free, "
-            f"of {sum(sizes)} on {len(sizes)} node{'s' * (len(sizes) > 1)}."
+            f"{devices} devices need {devices} {self._kind}s of Ray's cluster, but it has {free} free, "
+            f"of {sum(sizes)} on {len(sizes)} node{'s' * (len(sizes) > 1)}.",
+            "ray-placement-stuck",
         )
         if sum(sizes) < devices:
             raise shortage
-        widest = max(
-            cores for cores in range(1, max(sizes) + 1) if sum(size // cores for size in sizes) >= devices
-        )
+        self._cores = 1
         # Ray tells only the total that is free, so on a busy cluster wider bundles might fit no node.
-        self._cores = widest if free == sum(sizes) else 1
-        self._group = ray.util.placement_group([{"CPU": self._cores}] * devices, strategy="PACK")
+        if self._kind == "CPU" and free == sum(sizes):
+            widths = range(1, max(sizes) + 1)
+            self._cores = max(width for width in widths if sum(size // width for size in sizes) >= devices)
+        self._group = ray.util.placement_group([{self._kind: self._cores}] * devices, strategy="PACK")
         if not self._group.wait(_PLACEMENT_SECONDS):
             raise shortage
         homes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
         self._homes = [homes[bundle] for bundle in range(devices)]
         logger.info("Ray has placed %d devices on %d nodes.", devices, len(set(self._homes)))
 
+    def _cards(self, home: str) -> list[Any]:
+        """Only a task inside a bundle learns which card Ray has given it."""
+        bundles = [
+            bundle for bundle, other in enumerate(self._homes) if other == home and self._kind == "GPU"
+        ]
+        ask = self._ray.remote(_own_card)
+        return [ask.options(num_gpus=1, **self._inside(bundle)).remote() for bundle in bundles]
+
+    def _inside(self, bundle: int) -> dict[str, Any]:
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        return {"num_cpus": 0, "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, bundle)}
+
     async def _watch(self, node: int, ending: Any, changed: Callable[[], None]) -> None:
         try:
-            cause = await ending
+            message, cause = await ending
         except self._ray.exceptions.RayError as error:
-            cause = str(error).strip().splitlines()[-1]
-        self._refusal = f"Ray's node {node} cannot serve: {cause}"
+            message, cause = str(error).strip().splitlines()[-1], None
+        self._refusal = StartError(f"Ray's node {node} cannot serve: {message}", cause or "ray-unavailable")
         changed()
 
 
+def _own_card() -> str:
+    return os.environ["CUDA_VISIBLE_DEVICES"]
+
+
 class _NodeActor:
-    def serve(self, config: EngineConfig, node: int, token: str, cores: int) -> str | None:
+    def serve(
+        self, config: EngineConfig, node: int, token: str, cores: int, *cards: str
+    ) -> tuple[str, str | None]:
+        """Returns why it has stopped."""
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(cards)
         try:
             serve_node(config, node, token, cores)
         except YokeError as error:
-            return str(error)
-        return None
+            return str(error), error.cause
+        return "It was dismissed.", None
 
 
 def _running_cluster() -> str | None:
@@ -152,7 +175,7 @@ def _running_cluster() -> str | None:
         if named == "auto":
             return None  # the record outlives a cluster that was not stopped cleanly
         raise StartError(
-            f"RAY_ADDRESS is {named}, but no Ray answers at that host and port: {error}."
+            f"RAY_ADDRESS is {named}, but no Ray answers at that host and port: {error}.", "ray-unavailable"
         ) from None
     return address
 
@@ -160,7 +183,7 @@ def _running_cluster() -> str | None:
 def _connect(cluster: str | None, devices: int) -> tuple[Any, bool]:
     """The `ray` module, connected, and whether Yoke made the connection."""
     if importlib.util.find_spec("ray") is None:
-        raise StartError("Ray is not installed: pip install 'yoke-llm[ray]'.")
+        raise StartError("Ray is not installed: pip install 'yoke-llm[ray]'.", "ray-unavailable")
     import ray
 
     if ray.is_initialized():
@@ -171,7 +194,7 @@ def _connect(cluster: str | None, devices: int) -> tuple[Any, bool]:
         else:
             _start_local(ray, max(devices, resources.usable_cores()))
     except (ConnectionError, RuntimeError, ValueError) as error:
-        raise StartError(f"Ray did not start: {error}") from None
+        raise StartError(f"Ray did not start: {error}", "ray-unavailable") from None
     return ray, True
 
 

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Collection
+from ipaddress import ip_address
 from pathlib import Path
 
 from yoke.cluster import ray_launcher, wire
@@ -12,7 +13,10 @@ from yoke.cluster.facts import gather_facts
 from yoke.cluster.head import Head
 from yoke.cluster.host import Host, LocalHost
 from yoke.config import EngineConfig
+from yoke.doctor.cards import Card
 from yoke.errors import StartError
+from yoke.protocol import Failed
+from yoke.shard import Plan
 
 logger = logging.getLogger(__name__)
 
@@ -38,8 +42,7 @@ class Roster:
             port = await self._listen(self._ray.token, self.nodes, self._ray.address, 0)
             self._ray.start_nodes(self._folder, port, self._changed.set)
             return
-        self._local = LocalHost(self._folder, config.node_devices)
-        self._local.card = 0 if config.device == "cuda" else None
+        self._local = LocalHost(config, self._folder)
         if config.nnodes > 1:
             await self._listen(wire.read_token(), self.nodes[1:], config.master_addr, config.master_port)
 
@@ -49,6 +52,23 @@ class Roster:
             return {**remote}
         self._local.address = next((host.line.own_address for host in remote.values()), "127.0.0.1")
         return {0: self._local, **remote}
+
+    def local_cards(self, plan: Plan, rank: int | None) -> list[Card]:
+        """The cards that the plan uses on this host, if `rank` is here."""
+        if self._local is None or rank is None or plan.nodes[rank]:
+            return []
+        used = {plan.cards[rank] for rank in plan.ranks_on(0)}
+        return [card for index, card in enumerate(self._local.offer.cards) if index in used]
+
+    def check_addresses(self) -> None:
+        """Workers are reached at the address by which their node reached the head."""
+        hosts = self._head.hosts if self._head else {}
+        inward = [node for node, host in hosts.items() if ip_address(host.line.peer_address).is_loopback]
+        if 0 < len(inward) < len(hosts):
+            raise StartError(
+                f"The head is reached over loopback by {name_nodes(inward)}, where the others cannot follow.",
+                "wrong-interface",
+            )
 
     async def wait_for(self, nodes: Collection[int], seconds: float) -> list[int]:
         """Returns those that are still missing when the time is up."""
@@ -64,9 +84,9 @@ class Roster:
                 await asyncio.wait_for(self._changed.wait(), min(deadline, reminder) - now)
         return missing
 
-    def close(self, cause: str | None) -> None:
+    def close(self, failure: Failed | None) -> None:
         if self._head:
-            self._head.close(cause)
+            self._head.close(failure)
         if self._ray:
             self._ray.close()
 

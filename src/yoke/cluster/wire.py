@@ -18,7 +18,7 @@ import msgspec
 from yoke.cluster.channel import Channel
 from yoke.cluster.host import Offer
 from yoke.errors import StartError
-from yoke.protocol import Command, Report
+from yoke.protocol import Command, Failed, Report
 
 TOKEN_VARIABLE = "YOKE_CLUSTER_TOKEN"
 GREETING_BYTES = 1 << 16  # the most that is read from a peer that has not proved itself
@@ -42,12 +42,12 @@ class Welcome(msgspec.Struct, tag=True):
 
 
 class Dismiss(msgspec.Struct, tag=True):
-    cause: str | None  # None when the head has simply shut down
+    failure: Failed | None  # None when the head has simply shut down
 
 
 class Launch(msgspec.Struct, tag=True):
     number: int
-    ranks: list[int]
+    ranks: dict[int, int | None]  # with their cards
 
 
 class Deliver(msgspec.Struct, tag=True):
@@ -77,7 +77,8 @@ def read_token() -> str:
         return token
     raise StartError(
         f"Several nodes need a shared secret. Set {TOKEN_VARIABLE} to the same value on each, "
-        "such as the output of `openssl rand -hex 16`."
+        "such as the output of `openssl rand -hex 16`.",
+        "node-refused",
     )
 
 

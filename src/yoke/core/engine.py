@@ -10,7 +10,7 @@ from pathlib import Path
 from yoke.config import EngineConfig
 from yoke.core.loop import StepLoop
 from yoke.core.messages import Abort, Add, Capacity, Health, Update
-from yoke.errors import StartError, YokeError
+from yoke.errors import EngineError, YokeError
 from yoke.model_config import ModelConfig
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ class Engine:
     def __init__(
         self, config: EngineConfig, model: ModelConfig, folder: Path, deliver: Callable[[list[Update]], None]
     ) -> None:
-        self.failure: str | None = None
+        self.failure: YokeError | None = None
         self._deliver = deliver
         self._ready: Future[Capacity] = Future()
         self._steps = StepLoop(config, model, folder, deliver)
@@ -66,14 +66,14 @@ class Engine:
         except asyncio.CancelledError:
             pass
         except YokeError as error:
-            self.failure = str(error)
+            self.failure = error
         except Exception as error:
             logger.exception("The core failed")
-            self.failure = f"The core failed with {type(error).__name__}: {error}"
+            self.failure = EngineError(f"The core failed with {type(error).__name__}: {error}")
         with self._lock:
-            self._ended = self.failure or "The engine was shut down."
+            self._ended = str(self.failure or "The engine was shut down.")
         if not self._ready.done():
-            self._ready.set_exception(StartError(self._ended))
+            self._ready.set_exception(self.failure or EngineError(self._ended))
         self._refuse(self._steps.open_requests())
         self._loop.run_until_complete(_wind_down())
         self._loop.close()

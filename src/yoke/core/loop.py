@@ -46,7 +46,7 @@ class StepLoop:
 
     async def run(self, ready: Callable[[Capacity], None]) -> None:
         """Ends only by an error, or when it is cancelled."""
-        cause = None
+        ending = None
         try:
             group, sizes = await self._supervisor.start()
             self.health = "ready"
@@ -57,15 +57,15 @@ class StepLoop:
                 group, sizes = await self._restart(failure)
                 self.health = "ready"
         except YokeError as error:
-            cause = str(error)
+            ending = Failed(str(error), error.cause)
             raise
         finally:
-            self._supervisor.close(cause)
+            self._supervisor.close(ending)
 
-    async def _serve(self, group: Group, sizes: Allocate) -> str:
-        """Returns the cause when the group fails."""
+    async def _serve(self, group: Group, sizes: Allocate) -> Failed:
+        """Returns when the group fails."""
         scheduler, began = self.scheduler, time.monotonic()
-        scheduler.begin(sizes.blocks, len(group.plan.stages))
+        scheduler.begin(sizes.blocks, len(group.plan.stages), group.config.max_num_batched_tokens)
         flights: deque[Flight] = deque()
         while True:
             updates: list[Update] = []
@@ -79,8 +79,8 @@ class StepLoop:
                     case Abort():
                         scheduler.end(message.request_id)
                     case Failed():
-                        failure = message.cause
-                        updates += scheduler.crash(flights, failure)
+                        failure = message
+                        updates += scheduler.crash(flights, failure.message)
             while failure is None and len(flights) < group.plan.depth and (flight := scheduler.schedule()):
                 flights.append(flight)
                 group.submit(flight.admissions, flight.chunks)
@@ -94,17 +94,18 @@ class StepLoop:
             await self._woken.wait()
             self._woken.clear()
 
-    async def _restart(self, failure: str) -> tuple[Group, Allocate]:
+    async def _restart(self, failure: Failed) -> tuple[Group, Allocate]:
         while self._restarts < self._config.max_restarts:
-            logger.warning("%s Restarting the workers.", failure)
+            logger.warning("%s Restarting the workers.", failure.message)
             self._restarts += 1
             try:
                 return await self._supervisor.restart()
             except StartError as error:
-                failure = str(error)
+                failure = Failed(str(error), error.cause)
         raise EngineError(
             f"The workers failed after {self._restarts} restarts in a row without progress, "
-            f"which is --max-restarts. The last cause: {failure}"
+            f"which is --max-restarts. The last failure: {failure.message}",
+            failure.cause,
         )
 
     def _hear(self, report: StepResult | Failed) -> None:

@@ -46,16 +46,15 @@ class Scheduler:
         self.running: list[Request] = []
         self.preemptions = 0
         self._block_size = config.block_size
-        self._budget = config.max_num_batched_tokens
         self._caching = config.enable_prefix_caching
         self._max_rows = config.max_num_seqs
         self._suspects: list[Request] = []
         self._arrivals = itertools.count()
 
-    def begin(self, blocks: int, stages: int) -> None:
-        """Workers have started, with an empty cache."""
+    def begin(self, blocks: int, stages: int, budget: int) -> None:
+        """Workers have started, with an empty cache. `budget` is the most tokens in a step."""
         self.pool = BlockPool(blocks)
-        self._stages = stages
+        self._stages, self._budget = stages, budget
         self._rows = list(reversed(range(self._max_rows)))
         self._leaving = 0
 

@@ -71,7 +71,7 @@ class AsyncLLM:
         """Raises `EngineError` once the engine has failed or been shut down."""
         engine = self._frontend.engine
         if engine.health in ("failed", "closed"):
-            raise EngineError(engine.failure or "The engine has been shut down.")
+            raise engine.failure or EngineError("The engine has been shut down.")
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers' object."""

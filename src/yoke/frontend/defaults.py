@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from yoke.errors import RequestError, StartError
+from yoke.errors import CheckpointError, RequestError
 from yoke.frontend.params import SamplingParams
 from yoke.jsonfile import read_json
 
@@ -53,7 +53,7 @@ def _sampling(path: Path, content: dict[str, Any]) -> dict[str, Any]:
     try:
         SamplingParams(**sampling)
     except RequestError as error:
-        raise StartError(f"{path}: {error} `--generation-config vllm` ignores these defaults.") from None
+        raise CheckpointError(f"{path}: {error} `--generation-config vllm` ignores these defaults.") from None
     return sampling
 
 
@@ -61,5 +61,5 @@ def _eos_tokens(path: Path, content: dict[str, Any]) -> list[int]:
     eos = content.get("eos_token_id")
     tokens = [] if eos is None else eos if isinstance(eos, list) else [eos]
     if any(type(token) is not int for token in tokens):
-        raise StartError(f"{path}: eos_token_id must be an integer or a list of integers, not {eos!r}.")
+        raise CheckpointError(f"{path}: eos_token_id must be an integer or a list of integers, not {eos!r}.")
     return tokens

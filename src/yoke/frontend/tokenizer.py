@@ -5,7 +5,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from yoke.errors import StartError
+from yoke.errors import CheckpointError
 from yoke.jsonfile import read_json
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards, in order.
@@ -30,11 +30,11 @@ def load_pretrained(folder: Path, *, optional: bool = False) -> Any:
     elif optional:
         return transformers.PreTrainedTokenizerFast(tokenizer_object=_byte_tokenizer())
     else:
-        raise StartError(f"{folder} has no tokenizer. Copy the model's tokenizer.json into it.")
+        raise CheckpointError(f"{folder} has no tokenizer. Copy the model's tokenizer.json into it.")
     try:
         pretrained = loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     except Exception as error:  # the tokenizers library raises nothing narrower
-        raise StartError(f"Cannot load the tokenizer in {folder}: {error}") from None
+        raise CheckpointError(f"Cannot load the tokenizer in {folder}: {error}") from None
 
     # Some checkpoints, GPT-2 among them, name these tokens only in the model's config.
     config = read_json(folder / "config.json")

@@ -10,7 +10,7 @@ from typing import Any
 import safetensors
 import torch
 
-from yoke.errors import StartError
+from yoke.errors import CheckpointError, StartError
 from yoke.hub import weight_files
 from yoke.shard import Span
 
@@ -34,16 +34,18 @@ class Checkpoint:
         The file is mapped anew for each tensor, so its pages leave this process with the view.
         """
         if name not in self._files:
-            raise StartError(f"The checkpoint lacks the tensor {name}.")
+            raise CheckpointError(f"The checkpoint lacks the tensor {name}.")
         self.unread.discard(name)
         with _open(self._files[name]) as tensors:
             tensor: torch.Tensor = tensors[name]()
         if tensor.shape != shape:
-            raise StartError(
+            raise CheckpointError(
                 f"{name} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}."
             )
         if tensor.dtype not in _FLOATS:
-            raise StartError(f"{name} is stored as {tensor.dtype}, which is not supported.")
+            raise StartError(
+                f"{name} is stored as {tensor.dtype}, which is not supported.", "model-unsupported"
+            )
         return _cut(tensor, spans)
 
     def ignore(self, *endings: str) -> None:
@@ -86,4 +88,6 @@ def _open(path: Path) -> Iterator[dict[str, Any]]:
             tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
             yield {name: tensor.detach for name, tensor in tensors.items()}
     except (OSError, RuntimeError, pickle.UnpicklingError, safetensors.SafetensorError) as error:
-        raise StartError(f"Cannot read {path}: {error}. The file may be incomplete or damaged.") from None
+        raise CheckpointError(
+            f"Cannot read {path}: {error}. The file may be incomplete or damaged."
+        ) from None

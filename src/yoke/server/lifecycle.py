@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import uvicorn
 import uvloop
 
-from yoke.errors import EngineError, StartError, YokeError
+from yoke.errors import YokeError
 from yoke.frontend.async_frontend import AsyncFrontend
 from yoke.server.app import build_app
 from yoke.server.listener import listen, url
@@ -74,8 +74,8 @@ class Server(uvicorn.Server):
             await asyncio.to_thread(frontend.wait_ready)
             logger.info("Serving %s at %s", frontend.config.model, self._url)
             await frontend.wait_failed()
-            self._failure = EngineError(frontend.engine.failure)
-        except StartError as error:
+            self._failure = frontend.engine.failure
+        except YokeError as error:
             if not self._stopping.is_set():  # otherwise a signal cut the start short
                 self._failure = error
         self._stop()

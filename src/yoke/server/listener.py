@@ -2,6 +2,7 @@
 until they can be answered: a download may come between the two.
 """
 
+import errno
 import socket
 
 from yoke.errors import StartError
@@ -35,4 +36,5 @@ def url(listener: socket.socket) -> str:
 
 
 def _unusable(host: str, port: int, error: Exception) -> StartError:
-    return StartError(f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port.")
+    cause = "port-in-use" if getattr(error, "errno", 0) == errno.EADDRINUSE else "bad-setting"
+    return StartError(f"Cannot listen on {host}:{port}: {error}.", cause)

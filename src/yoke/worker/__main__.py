@@ -26,9 +26,11 @@ def main() -> None:
 
         serve(link, station)
     except YokeError as error:
-        link.send(Failed(str(error)))
+        link.send(Failed(str(error), error.cause))
     except Exception as error:
-        traceback.print_exc()
+        # torch, CUDA and NCCL report a fault of the machine as a RuntimeError, which the core diagnoses.
+        if not isinstance(error, RuntimeError):
+            traceback.print_exc()
         link.send(Failed(f"A worker failed with {type(error).__name__}: {error}"))
     os._exit(1)
 

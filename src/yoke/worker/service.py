@@ -8,16 +8,14 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
-
 from yoke.backends.base import Backend
-from yoke.backends.network import Network, Rendezvous
 from yoke.layers.checkpoint import Checkpoint, DummyCheckpoint
 from yoke.layers.context import Context
 from yoke.layers.decoder import Decoder
-from yoke.protocol import Allocate, Load, Loaded, Loading, Ready, Station, Step
+from yoke.protocol import Allocate, Load, Loaded, Loading, Proceed, Ready, Station, Step
 from yoke.shard import Place
 from yoke.worker.link import Link
+from yoke.worker.opening import Opening
 from yoke.worker.runner import Launch, Runner
 
 _GLANCE_SECONDS = 5e-5  # between looks at a running step and at the link, which no one call can wait on
@@ -26,7 +24,8 @@ _GLANCE_SECONDS = 5e-5  # between looks at a running step and at the link, which
 def serve(link: Link, station: Station) -> None:
     load = link.receive(Load)
     place = Place(load.plan, station.rank)
-    backend = _open_backend(link, station, load, place)
+    backend = Opening(link, station, load, place).backend()
+    link.receive(Proceed)
     decoder, unread = load_decoder(load, place, Path(station.folder), backend, lambda: link.send(Loading()))
     link.send(Loaded(*backend.room(decoder), decoder.token_bytes, unread))
 
@@ -55,28 +54,3 @@ def load_decoder(
     context = Context(load.model, place.shard, checkpoint, backend)
     family = importlib.import_module(f"yoke.models.{load.model.family}")
     return Decoder(context, family.blueprint(context), progress), sorted(checkpoint.unread)
-
-
-def _open_backend(link: Link, station: Station, load: Load, place: Place) -> Backend:
-    torch.set_num_threads(station.threads)
-    rendezvous = Rendezvous(link.post_notice, link.read_notice)
-    if station.card is not None and not load.config.float32:
-        from yoke.backends.cuda.backend import CudaBackend
-        from yoke.backends.cuda.card import open_card
-        from yoke.backends.cuda.collectives import open_collectives
-
-        card = open_card(station.card, pinned=not load.staged)
-        collectives = open_collectives(place, card.device, load.staged, rendezvous, station.address)
-        return CudaBackend(load.config, load.model, place, card, collectives)
-
-    network, nodes = Network(), load.plan.nodes
-    # On one host, `cpu` needs only shared memory, and opens no port.
-    if len(nodes if load.config.float32 else set(nodes)) > 1:
-        network.connect(rendezvous, station.rank, len(nodes), station.address)
-    if load.config.float32:
-        from yoke.backends.reference import ReferenceBackend
-
-        return ReferenceBackend(load.model, place, network)
-    from yoke.backends.cpu.backend import CpuBackend
-
-    return CpuBackend(load.model, place, station.threads, station.memory, network)

@@ -16,6 +16,7 @@ from yoke.backends.cpu.peers import Peers
 from yoke.backends.cpu.simd import ACTIVATION, LANES
 from yoke.backends.cpu.tape import Buffer, Jobs, Tape
 from yoke.backends.cpu.team import Team
+from yoke.backends.cpu.trial import Trial
 from yoke.backends.network import Network
 from yoke.model_config import Activation, ModelConfig
 from yoke.sampling import Score
@@ -49,6 +50,9 @@ class CpuBackend(Backend):
     @property
     def progress(self) -> int:
         return self._team.progress
+
+    def trial(self, rows: int, width: int) -> Trial:
+        return Trial(self._place, rows, width, self._common, self._team, self._network)
 
     def matrix(
         self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False

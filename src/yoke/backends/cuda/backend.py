@@ -17,10 +17,10 @@ from torch.nn import functional
 
 from yoke.backends.base import Backend, Event, Heads, Later, Model, Room
 from yoke.backends.batch import DRAW, Batch, Draws
+from yoke.backends.collectives import Collectives
 from yoke.backends.cuda import rowwise, sampling
 from yoke.backends.cuda.attention import Attention
 from yoke.backends.cuda.card import Card
-from yoke.backends.cuda.collectives import Collectives
 from yoke.backends.cuda.inputs import Inputs, Shape
 from yoke.backends.reference import Dense
 from yoke.config import EngineConfig

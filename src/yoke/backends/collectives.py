@@ -1,4 +1,4 @@
-"""Tensors between the ranks' cards: through NCCL, or staged through the hosts' memory."""
+"""Tensors between ranks: through NCCL, or staged through the hosts' memory."""
 
 import functools
 import os
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
 from yoke.backends.network import NEVER, Network, Rendezvous
-from yoke.errors import StartError
+from yoke.errors import EngineError, StartError
 from yoke.shard import Place
 
 
@@ -106,7 +106,7 @@ class Nccl(Collectives):
 
 def _connect(rendezvous: Rendezvous, name: str, ranks: Sequence[int], rank: int, device: torch.device) -> Any:
     if not c10d.is_nccl_available():
-        raise StartError("This build of torch has no NCCL.")
+        raise StartError("This build of torch has no NCCL.", "library-mismatch")
     # Sends and receives share the group's one communicator, in order. That is wanted here.
     os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "0")
     nccl: Any = c10d.ProcessGroupNCCL
@@ -116,7 +116,7 @@ def _connect(rendezvous: Rendezvous, name: str, ranks: Sequence[int], rank: int,
         group = nccl(c10d.PrefixStore(name, rendezvous), ranks.index(rank), len(ranks), options)
         group.eager_connect_single_device(device)
     except RuntimeError as error:
-        raise StartError(f"NCCL cannot connect worker {rank} to the others: {error}") from None
+        raise EngineError(f"NCCL cannot connect worker {rank} to the others: {error}") from None
     return group
 
 
