@@ -18,6 +18,7 @@ import openai
 import psutil
 
 YOKE = [sys.executable, "-m", "yoke"]
+TOKEN = {"YOKE_CLUSTER_TOKEN": "a secret"}
 
 
 @dataclass
@@ -79,10 +80,10 @@ class Server:
 
 
 @contextmanager
-def serving(*args, api_key=None, env=None, wait=True):
+def serving(*args, api_key=None, env=None, wait=True, before=()):
     """Run `yoke serve ARGS`. With `wait`, it is healthy on entry. It has ended on exit."""
     port = free_port()
-    command = [*YOKE, "serve", *map(str, args), "--port", str(port)] + (
+    command = [*before, *YOKE, "serve", *map(str, args), "--port", str(port)] + (
         ["--api-key", api_key] if api_key else []
     )
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
@@ -98,6 +99,20 @@ def serving(*args, api_key=None, env=None, wait=True):
                 process.wait(20)
             finally:
                 process.kill()
+
+
+@contextmanager
+def node(*args, env=TOKEN, before=()):
+    """Run a headless node. Its process has a `log` method."""
+    with tempfile.NamedTemporaryFile() as log:
+        command = [*before, *YOKE, "serve", "--headless", *map(str, args)]
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | env)
+        process.log = Path(log.name).read_text
+        try:
+            yield process
+        finally:
+            process.kill()
+            process.wait()
 
 
 def free_port():

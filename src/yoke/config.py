@@ -1,12 +1,22 @@
 """The engine's settings. This one table gives the command line its flags and `LLM` its keywords."""
 
 import math
-from dataclasses import dataclass, field, fields
-from typing import Any
+import os
+from dataclasses import Field, dataclass, field, fields
+from numbers import Integral, Real
+from types import NoneType
+from typing import Any, get_args
 
 from yoke.errors import StartError
 
 MAX_DEVICES = 1024
+MAX_SEQUENCES = 65536
+_KINDS = {
+    bool: (bool, "true or false"),
+    int: (Integral, "a 64-bit integer"),
+    float: (Real, "a number"),
+    str: (str, "a string"),
+}
 
 
 def setting(
@@ -99,28 +109,20 @@ class EngineConfig:
             return None
         try:
             shares = [float(share) for share in self.tensor_split.split(",")]
-        except (AttributeError, ValueError):
+        except ValueError:
             shares = []
-        if len(shares) != self.tensor_parallel_size or not all(0 < share < math.inf for share in shares):
+        if len(shares) != self.tensor_parallel_size or not all(1e-9 < share < math.inf for share in shares):
             raise StartError(
                 f"--tensor-split needs one positive number for each of -tp {self.tensor_parallel_size} "
                 f"devices, in a string such as 3,1. It is {self.tensor_split!r}."
             )
-        return shares
+        return [share / max(shares) for share in shares]
 
     def __post_init__(self) -> None:
         for entry in fields(self):
-            value, rules = getattr(self, entry.name), entry.metadata
-            if value is None and entry.default is None:
-                continue
-            if rules["choices"] and value not in rules["choices"]:
-                raise StartError(
-                    f"{flag(entry.name)} must be one of {', '.join(rules['choices'])}, not {value!r}."
-                )
-            if rules["minimum"] is not None and (not isinstance(value, int) or value < rules["minimum"]):
-                raise StartError(
-                    f"{flag(entry.name)} must be an integer of at least {rules['minimum']}, not {value!r}."
-                )
+            object.__setattr__(self, entry.name, _checked(entry, getattr(self, entry.name)))
+        if self.max_num_seqs > MAX_SEQUENCES:
+            raise StartError(f"--max-num-seqs is {self.max_num_seqs}, and the limit is {MAX_SEQUENCES}.")
         if self.block_size % 16:
             raise StartError(f"--block-size must be a multiple of 16, not {self.block_size}.")
         if not 0 < self.gpu_memory_utilization <= 1:
@@ -141,6 +143,23 @@ class EngineConfig:
             raise StartError(f"Each of the {self.nnodes} nodes needs a device: raise -tp or -pp.")
         if self.master_port > 65535:
             raise StartError(f"--master-port must be at most 65535, not {self.master_port}.")
+
+
+def _checked(entry: Field[Any], value: Any) -> Any:
+    """The value as the plain type that the setting declares, since it will cross to the workers."""
+    name, rules, kinds = flag(entry.name), entry.metadata, get_args(entry.type) or (entry.type,)
+    if value is None and NoneType in kinds:
+        return None
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    family, description = _KINDS[kinds[0]]
+    fits = isinstance(value, family) and isinstance(value, bool) == (family is bool)
+    if not fits or (family is Integral and abs(int(value)) >= 2**63):
+        raise StartError(f"{name} must be {description}, not {value!r}.")
+    if rules["choices"] and value not in rules["choices"]:
+        raise StartError(f"{name} must be one of {', '.join(rules['choices'])}, not {value!r}.")
+    if rules["minimum"] is not None and value < rules["minimum"]:
+        raise StartError(f"{name} must be an integer of at least {rules['minimum']}, not {value!r}.")
+    return kinds[0](value)
 
 
 def flag(name: str) -> str:

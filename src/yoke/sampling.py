@@ -2,6 +2,8 @@
 
 import msgspec
 
+GREEDY_BELOW = 1e-5  # a lower temperature is greedy, as in vLLM; dividing by it could overflow
+
 
 class Sampler(msgspec.Struct, frozen=True, omit_defaults=True):
     """Validated settings of one sequence, applied in the order of the fields.

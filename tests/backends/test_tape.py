@@ -1,5 +1,9 @@
 """What the tape and the batch refuse, since kernels check nothing themselves."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -54,3 +58,15 @@ def test_no_index_reaches_a_kernel_unchecked(chunk):
     table.admit(Admission(0, [1, 2, 3], 3, Sampler()))
     with pytest.raises(IndexError):
         table.fill_batch([chunk])
+
+
+def test_kernels_are_not_cached_where_their_key_would_be_lost():
+    script = "from yoke.backends.cpu.fixed_point import round_rows; print(round_rows.code._cache.cache_path)"
+    env = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
+    result = subprocess.run(
+        [sys.executable, "-c", script],
+        env=env | {"XDG_CACHE_HOME": "/dev/null"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.stdout.strip() == "None" and "each start compiles" in result.stderr

@@ -1,42 +1,22 @@
 """Several nodes: on loopback, and in network namespaces whose link is cut."""
 
-import os
 import shutil
 import socket
-import subprocess
-import tempfile
-from contextlib import contextmanager
-from pathlib import Path
 
 import namespaces
 import pytest
 from checkpoints import random_prompts
 from namespaces import HEAD, inside, ip, two_hosts
 from oracle import SCORED, logprobs
-from serving import YOKE, eventually, free_port, serving
+from serving import TOKEN, eventually, free_port, node, serving
 from streams import open_streams, texts
 
 from yoke import LLM
 
-TOKEN = {"YOKE_CLUSTER_TOKEN": "a secret"}
-
-
-@contextmanager
-def node(*args, env=TOKEN):
-    with tempfile.NamedTemporaryFile() as log:
-        command = [*YOKE, "serve", "--headless", *map(str, args)]
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | env)
-        process.log = Path(log.name).read_text
-        try:
-            yield process
-        finally:
-            process.kill()
-            process.wait()
-
 
 @pytest.mark.parametrize(("tp", "pp", "split"), [(3, 1, "1,1,1"), (2, 2, "1,1")])
 def test_nodes_give_the_bits_of_one_host(checkpoint, monkeypatch, tp, pp, split):
-    """The node starts first, and has two devices more or one fewer than the head."""
+    """The node starts first, and its count of devices is not the head's."""
 
     def run(**settings):
         layout = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp, "tensor_split": split}
@@ -79,6 +59,16 @@ def test_a_node_that_differs_is_refused_by_name(checkpoint, tmp_path):
         with node(shutil.copytree(folder, tmp_path / "elsewhere"), *joining):
             server.wait_healthy()
         assert "Traceback" not in server.log
+
+
+def test_sigterm_to_every_node_drains_the_streams(checkpoint):
+    common = (checkpoint("llama-80"), "-n", 2, "-tp", 2, "--master-port", free_port())
+    with node(*common, "-r", 1) as other, serving(*common, env=TOKEN) as server:
+        streams = open_streams(server, 300)
+        other.terminate()
+        server.process.terminate()
+        texts(streams)
+        assert server.process.wait(20) == other.wait(20) == 0
 
 
 def test_nodes_do_not_wait_for_ever(checkpoint):

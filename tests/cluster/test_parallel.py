@@ -87,6 +87,10 @@ def test_a_step_with_no_requests_is_answered(checkpoint):
         ({"tensor_parallel_size": 0}, "--tensor-parallel-size"),
         ({"nnodes": 2, "tensor_parallel_size": 2}, "YOKE_CLUSTER_TOKEN"),
         ({"nnodes": 2}, "needs a device"),
+        ({"max_num_seqs": True}, "--max-num-seqs must be a 64-bit integer"),
+        ({"max_num_seqs": 10**10}, "the limit is 65536"),
+        ({"seed": 10**20}, "--seed must be a 64-bit integer"),
+        ({"gpu_memory_utilization": "0.5"}, "must be a number"),
     ],
 )
 def test_a_layout_that_cannot_be_is_refused(checkpoint, monkeypatch, settings, message):

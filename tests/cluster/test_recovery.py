@@ -1,6 +1,7 @@
 """Real workers are killed, frozen and poisoned under open streams."""
 
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -76,6 +77,26 @@ def test_a_device_that_stays_away_is_planned_around(faulty, tmp_path):
         server.workers()[-1].kill()
         texts(streams)
         assert "on 2 of 3 devices" in server.log and len(server.workers()) == 2
+        (tmp_path / "dead-2").unlink()
+        server.workers()[0].kill()
+        assert eventually(lambda: "on 3 of 3 devices" in server.log)
+
+
+def test_workers_that_die_on_any_request_reach_the_cap(faulty, tmp_path):
+    with faulty("--max-restarts", 3) as server:
+        (tmp_path / "broken").touch()
+        errors = [server.call("/v1/completions", {"prompt": [1]})[1]["error"]["message"] for _ in range(2)]
+        assert "twice crashed" in errors[0] and "--max-restarts" in errors[1]
+        assert server.process.wait(30) == 1
+
+
+def test_streams_never_go_on_with_other_weights(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("gpt2-48"), tmp_path / "model")
+    with serving(folder) as server:
+        (folder / "model.safetensors").touch()
+        server.workers()[0].kill()
+        assert server.process.wait(30) == 1
+        assert "model.safetensors has changed" in server.log and "Cause: model-files-bad" in server.log
 
 
 def test_the_cap_counts_only_restarts_without_progress(faulty, tmp_path):

@@ -37,7 +37,7 @@ def _run(arguments: argparse.Namespace) -> None:
         from yoke.cluster.wire import read_token
 
         show_logs()
-        serve_node(config, config.node_rank, read_token())
+        serve_node(config, config.node_rank, read_token(), drain_seconds=settings.shutdown_timeout)
     elif arguments.headless:
         raise StartError("--headless is for the nodes from --node-rank 1 on. Node 0 serves the API.")
     else:

@@ -64,6 +64,7 @@ class Head:
     def __init__(self, token: str, facts: dict[str, str], nodes: range, changed: Callable[[], None]) -> None:
         self.hosts: dict[int, RemoteHost] = {}
         self._token, self._facts, self._nodes, self._changed = token, facts, nodes, changed
+        self._devices: dict[int, tuple[int | None, int]] = {}  # as each node first offered them
 
     async def listen(self, address: str, port: int) -> int:
         """Returns the port."""
@@ -123,6 +124,9 @@ class Head:
             return "; ".join(found) + "."
         if join.node not in self._nodes:
             return f"--node-rank {join.node} is not among the head's --nnodes."
+        devices = (join.offer.devices, len(join.offer.cards))
+        if self._devices.setdefault(join.node, devices) != devices:
+            return "it has come back with other --node-devices or cards, which takes a restart of the head."
         # A node may be back before its old link is seen to be dead.
         for _ in range(4 * (wire.SILENCE_SECONDS + 2)):
             if join.node not in self.hosts:

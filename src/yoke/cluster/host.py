@@ -2,6 +2,7 @@
 
 import errno
 import os
+import resource
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -48,9 +49,16 @@ class LocalHost:
         self.offer = Offer(resources.free_memory(), cores, config.node_devices, usable_cards(config))
         self.address = "127.0.0.1"
         self._folder = folder
+        self._stamps = _stamps(folder)
         self._workers: list[WorkerProcess] = []
 
     async def launch(self, ranks: Mapping[int, int | None], hear: Hear) -> None:
+        if changed := self._stamps.items() - _stamps(self._folder).items():
+            message = (
+                f"{min(changed)[0]} has changed since the start, and open requests need the same weights."
+            )
+            hear(min(ranks), Failed(message, "model-files-bad"))
+            return
         try:
             await self._launch(ranks, hear)
         except OSError as error:
@@ -64,7 +72,8 @@ class LocalHost:
         cards = [self.offer.cards[card].uuid for card in used]
         # The memory has no name, so it cannot outlive the workers, and /dev/shm's size does not matter.
         with open(os.memfd_create("yoke"), "wb") as memory:
-            memory.truncate(_SHARED_BYTES)
+            limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+            memory.truncate(_SHARED_BYTES if limit == resource.RLIM_INFINITY else min(limit, _SHARED_BYTES))
             for index, (rank, card) in enumerate(ranks.items()):
                 cpus = resources.processors_for(index, len(ranks), cores)
                 own = None if card is None else used.index(card)
@@ -82,3 +91,13 @@ class LocalHost:
             worker.kill()
         while self._workers:
             self._workers.pop().wait()
+
+
+def _stamps(folder: Path) -> dict[Path, tuple[int, int]]:
+    files = (
+        path
+        for suffix in ("safetensors", "bin")
+        for path in folder.glob(f"*model*.{suffix}")
+        if path.exists()
+    )
+    return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in files}

@@ -4,9 +4,12 @@ import asyncio
 import contextlib
 import hmac
 import logging
+import math
 import secrets
+import signal
 import socket
 import time
+from collections.abc import Callable
 from functools import partial
 
 from yoke.cluster import wire
@@ -16,17 +19,29 @@ from yoke.cluster.host import LocalHost
 from yoke.config import EngineConfig
 from yoke.errors import EngineError, StartError
 from yoke.hub import locate
-from yoke.protocol import Failed, Report
+from yoke.protocol import Failed, Heartbeat, Report
 
 logger = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 3
+_IDLE_SECONDS = 2
 _REMINDER_SECONDS = 30
 
 
-def serve_node(config: EngineConfig, node: int, token: str, cores: int | None = None) -> None:
-    """Returns when the head shuts down. A lost head is dialled again."""
-    asyncio.run(_Node(config, node, token, cores).run())
+def serve_node(
+    config: EngineConfig,
+    node: int,
+    token: str,
+    cores: int | None = None,
+    *,
+    drain_seconds: float | None = None,
+) -> None:
+    """Returns when the head shuts down. A lost head is dialled again.
+
+    With `drain_seconds`, SIGTERM ends the node once its workers are idle, or after that long.
+    """
+    with contextlib.suppress(asyncio.CancelledError):
+        asyncio.run(_Node(config, node, token, cores).run(drain_seconds))
 
 
 class _Node:
@@ -36,8 +51,13 @@ class _Node:
         self._facts = gather_facts(config, folder, defaults=False)
         self._host = LocalHost(config, folder, cores)
         self._head = f"{config.master_addr}:{config.master_port}"
+        self._progress: dict[int, int] = {}
+        self._active = -math.inf  # when the workers last had work
 
-    async def run(self) -> None:
+    async def run(self, drain_seconds: float | None) -> None:
+        if drain_seconds is not None:
+            stop = asyncio.current_task().cancel  # type: ignore[union-attr]
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._drain, drain_seconds, stop)
         while True:
             with contextlib.closing(await self._dial()) as line:
                 self._host.address = line.own_address
@@ -53,13 +73,30 @@ class _Node:
             else:
                 return
 
+    def _drain(self, seconds: float, stop: Callable[[], object]) -> None:
+        """The head may be finishing its streams, which it cannot do without this node."""
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, stop)
+        loop.call_later(seconds, stop)
+
+        def look() -> None:
+            stop() if time.monotonic() - self._active > _IDLE_SECONDS else loop.call_later(0.25, look)
+
+        look()
+
+    def _relay(self, line: wire.Line, launch: int, rank: int, report: Report) -> None:
+        if isinstance(report, Heartbeat) and self._progress.get(rank) != report.progress:
+            self._progress[rank], self._active = report.progress, time.monotonic()
+        line.send(wire.Relay(launch, rank, report))
+
     async def _obey(self, line: wire.Line) -> wire.Dismiss | None:
         while True:
             match order := await line.receive():
                 case wire.Deliver(command):
+                    self._active = time.monotonic()
                     self._host.send(command)
                 case wire.Launch(number, ranks):
-                    await self._host.launch(ranks, partial(_relay, line, number))
+                    await self._host.launch(ranks, partial(self._relay, line, number))
                 case wire.Halt():
                     self._host.halt()
                 case _:
@@ -106,10 +143,6 @@ class _Node:
         except BaseException:
             line.close()
             raise
-
-
-def _relay(line: wire.Line, launch: int, rank: int, report: Report) -> None:
-    line.send(wire.Relay(launch, rank, report))
 
 
 def _obstacle(error: OSError, head: str) -> str:

@@ -11,6 +11,7 @@ import secrets
 import socket
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,14 @@ async def place(config: EngineConfig) -> "Placement | None":
         address = await asyncio.to_thread(_running_cluster)
         if address is None and not asked:
             return None
-        return await asyncio.to_thread(Placement, config, address)
+        with ThreadPoolExecutor(1) as thread:
+            placing = thread.submit(Placement, config, address)
+            try:
+                return await asyncio.wrap_future(placing)
+            except asyncio.CancelledError:
+                if not placing.cancelled() and placing.exception() is None:  # Ray cannot be interrupted
+                    placing.result().close()
+                raise
     except StartError as error:
         if asked:
             raise

@@ -96,7 +96,8 @@ class Supervisor:
         config, roster = self._config, self._roster
         await roster.wait_for(self._layout.plan.nodes, config.rejoin_timeout)
         try:
-            self._use([slot for slot in self._present() if self._strikes[slot] < _STRIKES])
+            present = self._present()
+            self._use([slot for slot in present if self._strikes[slot] < _STRIKES] or present)
         except StartError as error:
             logger.warning("The model does not fit on the devices that are left. %s", error)
             if missing := await roster.wait_for(roster.nodes, config.join_timeout):
@@ -144,8 +145,7 @@ class Supervisor:
                 self._strikes[slots[self._group.culprit]] += 1
             raise
         self._layout = _Layout(slots, plan, sizes)
-        for slot in slots:
-            del self._strikes[slot]
+        self._strikes.clear()  # a device that was left out gets another chance at the next restart
         return group, sizes
 
     async def _prove(self, plan: Plan) -> Group:

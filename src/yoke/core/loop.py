@@ -36,6 +36,7 @@ class StepLoop:
         self._seeds = random.Random(config.seed)
         self._woken = asyncio.Event()
         self._restarts = 0  # in a row, without progress
+        self._excused = False
 
     def wake(self) -> None:
         self._woken.set()
@@ -69,8 +70,7 @@ class StepLoop:
         flights: deque[Flight] = deque()
         while True:
             updates: list[Update] = []
-            failure = None
-            while self.inbox and failure is None:
+            while self.inbox and not isinstance(self.inbox[0], Failed):
                 match message := self.inbox.popleft():
                     case StepResult():
                         updates += scheduler.retire(flights.popleft(), message)
@@ -78,21 +78,26 @@ class StepLoop:
                         scheduler.add(self._seeded(message))
                     case Abort():
                         scheduler.end(message.request_id)
-                    case Failed():
-                        failure = message
-                        updates += scheduler.crash(flights, failure.message)
-            while failure is None and len(flights) < group.plan.depth and (flight := scheduler.schedule()):
+            while not self.inbox and len(flights) < group.plan.depth and (flight := scheduler.schedule()):
                 flights.append(flight)
                 group.submit(flight.admissions, flight.chunks)
             if updates:
-                self._restarts = 0
+                self._restarts, self._excused = 0, False
                 self._deliver(updates)
-            if failure is not None:
-                if time.monotonic() - began > _STABLE_SECONDS:
-                    self._restarts = 0
-                return failure
+            if self.inbox and isinstance(failure := self.inbox[0], Failed):
+                self.inbox.popleft()
+                break
             await self._woken.wait()
             self._woken.clear()
+
+        if time.monotonic() - began > _STABLE_SECONDS:
+            self._restarts = 0
+        if blamed := scheduler.crash(flights, failure.message):
+            self._deliver(blamed)
+            # One bad request explains the crashes so far. If no token follows, the workers are at fault.
+            if not self._excused:
+                self._restarts, self._excused = 0, True
+        return failure
 
     async def _restart(self, failure: Failed) -> tuple[Group, Allocate]:
         while self._restarts < self._config.max_restarts:

@@ -9,9 +9,7 @@ from yoke.frontend.defaults import Defaults
 from yoke.frontend.params import SamplingParams
 from yoke.frontend.prompts import unwrap
 from yoke.frontend.tokenizer import Tokenizer
-from yoke.sampling import Sampler
-
-_GREEDY_BELOW = 1e-5  # dividing float32 logits by less could overflow
+from yoke.sampling import GREEDY_BELOW, Sampler
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,7 +114,7 @@ class Validator:
             repetition_penalty=params.repetition_penalty,
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
-            temperature=0.0 if best_only or params.temperature < _GREEDY_BELOW else params.temperature,
+            temperature=0.0 if best_only or params.temperature < GREEDY_BELOW else params.temperature,
             min_p=params.min_p,
             top_k=params.top_k if 0 < params.top_k < vocab_size else 0,
             top_p=1.0 if best_only else params.top_p,

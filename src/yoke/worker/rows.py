@@ -9,8 +9,7 @@ import numpy as np
 
 from yoke.backends.batch import DRAW, Batch, Draws, stand_in
 from yoke.protocol import Admission, Chunk
-
-_GREEDY_BELOW = 1e-5  # as in vLLM; it also keeps 1 / temperature finite
+from yoke.sampling import GREEDY_BELOW
 
 
 class Row:
@@ -54,7 +53,7 @@ class RowTable:
             *(admission.row, key, 0, sampler.top_k, row.prompt_length),
             *(0, 0, 0, 0),
             *(sampler.repetition_penalty, sampler.frequency_penalty, sampler.presence_penalty),
-            0 if sampler.temperature < _GREEDY_BELOW else sampler.temperature,
+            0 if sampler.temperature < GREEDY_BELOW else sampler.temperature,
             *(sampler.min_p, sampler.top_p),
         )
         self._listing.discard(admission.row)

@@ -19,6 +19,8 @@ if "yoke.worker" in sys.orig_argv:
             os._exit(3)
         if kind is Step and any(admission.tokens[0] == POISON for admission in message.admissions):
             os.abort()
+        if kind is Step and message.chunks and (cues / "broken").exists():
+            os._exit(4)
         if kind is Step and (cues / "stall").exists():
             (cues / "stall").unlink(missing_ok=True)
             time.sleep(600)

@@ -7,8 +7,10 @@ bounds: shapes are checked when a call is recorded, and indices when a step is b
 import functools
 import hashlib
 import inspect
+import logging
 import operator
 import os
+import tempfile
 import typing
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +24,8 @@ from numba.extending import intrinsic, lower_builtin, type_callable
 
 from yoke.backends.cpu.isa import ISA
 
+logger = logging.getLogger(__name__)
+
 Floats = Annotated[Any, types.CPointer(types.float32)]
 Ints = Annotated[Any, types.CPointer(types.int64)]
 Halves = Annotated[Any, types.CPointer(types.uint16)]  # bfloat16, or 16-bit fixed point
@@ -33,16 +37,27 @@ _PLAIN = {int: types.int64, float: types.float32, bool: types.boolean, None: typ
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 
-def _cache_folder() -> Path:
-    """Numba overlooks edits to the files that a kernel imports, so the folder is named after them all."""
+def _choose_cache() -> bool:
+    """Numba overlooks edits to the files that a kernel imports, so the folder is named after them all.
+
+    If it cannot be written, nothing is cached: Numba would turn to a folder that has no such name.
+    """
     package = Path(__file__).parent
     sources = [*sorted(package.glob("*.py")), package.parent / "batch.py"]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-    root = numba.config.CACHE_DIR or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "yoke")
-    return Path(root, f"kernels-{ISA.name}-{digest[:16]}")
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = Path(numba.config.CACHE_DIR or Path(caches, "yoke"), f"kernels-{ISA.name}-{digest[:16]}")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        logger.warning("Cannot write to %s (%s), so each start compiles its kernels.", folder, error.strerror)
+        return False
+    numba.config.CACHE_DIR = str(folder)
+    return True
 
 
-numba.config.CACHE_DIR = str(_cache_folder())
+_CACHED = _choose_cache()
 
 
 def numba_type(annotation: Any) -> Any:
@@ -55,7 +70,7 @@ def parameter_types(function: Callable[..., Any]) -> list[Any]:
 
 def compiled(function: Callable[..., None]) -> Any:
     """An entry point with the C calling convention, compiled now unless it is cached."""
-    return numba.cfunc(types.void(*parameter_types(function)), cache=True, **_OPTIONS)(function)
+    return numba.cfunc(types.void(*parameter_types(function)), cache=_CACHED, **_OPTIONS)(function)
 
 
 def helper(function: Callable[..., Any]) -> Any:

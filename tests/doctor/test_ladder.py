@@ -1,0 +1,90 @@
+"""Faults of GPUs, injected into real workers. Yoke serves through each, or names it."""
+
+import json
+import re
+from pathlib import Path
+
+import psutil
+import pytest
+from checkpoints import llama, save
+from serving import serving
+
+from yoke.workarounds import WORKAROUNDS
+
+pytestmark = pytest.mark.triton
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    folder = save(tmp_path_factory.mktemp("model"), llama(32, 2, 2, 16, 64, layers=1))
+
+    def start(tp, *args, wait=True, env=None, **setup):
+        fakes = {
+            "PYTHONPATH": str(Path(__file__).parent / "fake_gpus"),
+            "FAKE_GPUS": json.dumps({"cards": tp} | setup),
+            "TRITON_INTERPRET": "1",
+        }
+        sizes = ("--max-num-seqs", 1, "--max-model-len", 16, "--max-num-batched-tokens", 8)
+        return serving(folder, "-tp", tp, *sizes, *args, env=fakes | (env or {}), wait=wait)
+
+    return start
+
+
+def rungs(server):
+    """The causes and the rungs that the log reports, after a check that the server answers."""
+    status, reply = server.call("/v1/completions", {"prompt": [1, 2], "max_tokens": 2, "ignore_eos": True})
+    assert status == 200 and reply["usage"]["completion_tokens"] == 2 and "Traceback" not in server.log
+    assert not any("libtorch" in each.path for each in psutil.Process(server.process.pid).memory_maps())
+    names = {workaround.change: name for name, workaround in WORKAROUNDS.items()}
+    return [
+        (cause, names[change])
+        for cause, change in re.findall(r"Worked around (\S+): (.*?)\. The", server.log)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fault", "cure", "cause", "taken"),
+    [
+        (None, None, None, []),
+        ("pinned", None, "pinned-memory-limit", ["small-buffers", "no-shm", "staged"]),
+        ("capture", None, "nccl-no-graph-capture", ["eager"]),
+        ("hang", ["NCCL_P2P_DISABLE"], "p2p-broken", ["no-p2p"]),
+        ("cumem", ["NCCL_CUMEM_HOST_ENABLE"], "nccl-cumem-host", ["no-cumem-host"]),
+        ("nvls", ["NCCL_NVLS_ENABLE"], "nvls-bind-failed", ["no-nvls"]),
+        ("rdma", ["NCCL_IB_DISABLE"], "ib-memlock", ["no-ib"]),
+    ],
+)
+def test_the_ladder_goes_as_far_as_it_must(start, fault, cure, cause, taken):
+    timeout = ("--worker-timeout", 4) if fault == "hang" else ()
+    with start(2, *timeout, fault=fault, cure=cure) as server:
+        assert rungs(server) == [(cause, rung) for rung in taken]
+
+
+def test_wrong_sums_are_caught_and_the_users_variables_are_kept(start):
+    with start(2, fault="wrong", cure=["NCCL_SHM_DISABLE"], env={"NCCL_P2P_DISABLE": "0"}) as server:
+        assert rungs(server) == [("collectives-failed", "no-shm")] and "wrong values" in server.log
+
+
+def test_the_card_that_spoils_a_set_is_named_and_served_on(start):
+    with start(3, fault="spoiler") as server:
+        assert rungs(server) == [("wsl-multi-gpu-init", "own-card")]
+        assert "on the set without Fake (GPU-1)" in server.log
+
+
+@pytest.mark.parametrize(
+    ("tp", "setup", "cause", "message"),
+    [
+        (2, {"fault": "dead-card"}, "wsl-multi-gpu-init", "cannot start on the card GPU-1"),
+        (1, {"fault": "cpu-build"}, "torch-without-cuda", "pip install"),
+        (1, {"fault": "old-driver"}, "driver-too-old", "only up to 11.2"),
+        (1, {"fault": "mismatch"}, "driver-library-mismatch", "has a GPU"),
+        (3, {"cards": 2}, "too-few-gpus", "only 2 GPUs"),
+        (2, {"env": {"CUDA_VISIBLE_DEVICES": "1,GPU-1"}}, "duplicate-gpu", "GPU-1"),
+        (1, {"env": {"PATH": "", "CC": ""}}, "triton-unusable", "a C compiler"),
+    ],
+)
+def test_a_gpu_that_cannot_work_is_named_and_the_cpu_is_not_used(start, tp, setup, cause, message):
+    with start(tp, "--distributed-executor-backend", "mp", wait=False, **setup) as server:
+        assert server.process.wait(120) == 1
+        assert f"Cause: {cause}\nRemedy: " in server.log and message in server.log
+        assert "Traceback" not in server.log
