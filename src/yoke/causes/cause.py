@@ -10,6 +10,9 @@ and neither does case, unless the phrase is a single word. Three marks stand for
 
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
+
+Phrases = tuple[str, ...]
 
 END = "[end of log]"  # the reader adds this, so that a phrase can say where a hung process fell silent
 
@@ -25,12 +28,11 @@ class Weight(IntEnum):
 
 @dataclass(frozen=True)
 class Sign:
-    """Any of `phrases`, in a log that also has any of `given` and none of `unless`."""
-
     weight: Weight
-    phrases: tuple[str, ...]
-    given: tuple[str, ...] = ()
-    unless: tuple[str, ...] = ()
+    phrases: Phrases  # any one of them shows the sign
+    given: Phrases = ()  # the log must also have one of these
+    unless: Phrases = ()  # and none of these
+    until: Phrases = ()  # if one of these first shows after the sign, the run has got past it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,13 +45,12 @@ class Cause:
     symptom: bool = False  # even when Yoke states it, an earlier error in the log says more
 
 
-def sure(*phrases: str, given: tuple[str, ...] = (), unless: tuple[str, ...] = ()) -> Sign:
-    return Sign(Weight.SURE, phrases, given, unless)
+def _sign(
+    weight: Weight, *phrases: str, given: Phrases = (), unless: Phrases = (), until: Phrases = ()
+) -> Sign:
+    return Sign(weight, phrases, given, unless, until)
 
 
-def likely(*phrases: str, given: tuple[str, ...] = (), unless: tuple[str, ...] = ()) -> Sign:
-    return Sign(Weight.LIKELY, phrases, given, unless)
-
-
-def hint(*phrases: str, given: tuple[str, ...] = (), unless: tuple[str, ...] = ()) -> Sign:
-    return Sign(Weight.HINT, phrases, given, unless)
+sure = partial(_sign, Weight.SURE)
+likely = partial(_sign, Weight.LIKELY)
+hint = partial(_sign, Weight.HINT)

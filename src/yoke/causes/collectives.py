@@ -1,9 +1,11 @@
 """Faults in the exchange of tensors between the ranks of one host, and in NCCL itself."""
 
 from yoke.causes.cause import END, Cause, hint, likely, sure
-from yoke.causes.context import LOADED, RAN, WSL
+from yoke.causes.context import CONNECTED, LOADED, RAN, TIMED_OUT, WSL
 
 _NO_SEGMENT = ("Error while {creating|attaching to} shared memory segment",)
+# One rank has sent a cuMem handle, and the other has read it as a segment's name and size.
+_EMPTY_SEGMENT = ("attaching to shared memory segment {... (size 0)|/dev/shm/nccl- (size}",)
 _CUDA_REFUSED = ("ncclUnhandledCudaError", "unhandled cuda error")
 _PINNING = (
     "{.pin_memory(|pin_memory=True|pin_memory=pin_memory|pin_memory=self.pin_memory}",
@@ -11,7 +13,7 @@ _PINNING = (
     "{cudaHostAlloc|cudaHostRegister|cudaMallocHost|CachingHostAllocator|_allocate_cpu_cache}",
 )
 _PEER_TO_PEER = ("via P2P/",)
-_ACROSS_NODES = ("via NET/", "spans across nodes")
+_ACROSS_NODES = ("via NET/", "spans across nodes", "nNodes {2|3|4|8} localRanks")
 
 CAUSES = (
     Cause(
@@ -22,6 +24,7 @@ CAUSES = (
             sure("{cudaHostAlloc|cudaHostRegister|cudaMallocHost} ... out of memory"),
             sure("CUDA error: out of memory", given=_PINNING),
             sure("Cuda failure {|2} out of memory", given=WSL),
+            hint("CUDA error ... out of memory", given=WSL),
         ),
         explanation="CUDA would not pin more host memory. WSL2 allows little, and NCCL pins a buffer "
         "for each connection, so it runs out from about four cards on. A larger `/dev/shm` does not help.",
@@ -32,7 +35,7 @@ CAUSES = (
     Cause(
         id="shm-too-small",
         signs=(
-            sure(*_NO_SEGMENT, unless=_CUDA_REFUSED),
+            sure(*_NO_SEGMENT, unless=(*_CUDA_REFUSED, *_EMPTY_SEGMENT)),
             sure(
                 "failed to extend /dev/shm",
                 "/dev/shm/ ... No space left on device",
@@ -42,6 +45,7 @@ CAUSES = (
                 "unable to allocate shared memory",
                 "insufficient shared memory (shm)",
                 "Insufficient space in /dev/shm",
+                "{SemLock|SharedMemory|shm_open|ftruncate}( ... No space left on device",
             ),
             likely(
                 "Bus error",
@@ -49,6 +53,8 @@ CAUSES = (
                 "{exit code|exitcode|return code|exit status} {|:|=} -7",
                 "Caught signal 7",
             ),
+            hint("/dev/shm has only # bytes", given=("ncclSystemError", "unhandled system error")),
+            hint("in ncclShmOpen"),
         ),
         explanation="Ranks on one host talk through `/dev/shm`, and it is full. A container gets only 64 MB "
         "of it by default.",
@@ -62,6 +68,10 @@ CAUSES = (
             likely(
                 "timeout: WorkNCCL(SeqNum=1,",
                 "last completed NCCL work: -1",
+                given=_PEER_TO_PEER,
+                unless=_ACROSS_NODES,
+            ),
+            likely(
                 "KeyboardInterrupt",
                 "No available shared memory broadcast block",
                 given=_PEER_TO_PEER,
@@ -71,11 +81,13 @@ CAUSES = (
                 "{Init COMPLETE|Connected all rings|Connected all trees|use ring PXN # GDR #} {|^C}" + END,
                 "via P2P/{IPC|CUMEM|direct pointer}{|/read} {|^C}" + END,
                 "Init timings ... rest #.#) {|^C}" + END,
-                "{Launch mode Parallel|Launch mode Group/CGMD|(GB/s)} {|^C}" + END,
+                "{Launch mode Parallel|Launch mode Group/CGMD} {|^C}" + END,
                 given=_PEER_TO_PEER,
                 unless=(*_ACROSS_NODES, *LOADED),
             ),
-            hint("IO_PAGE_FAULT", unless=RAN),
+            # nccl-tests has printed the head of its table, and no row.
+            hint("(GB/s) {|^C}" + END, unless=(*_ACROSS_NODES, "via SHM", "via direct shared memory")),
+            hint("IO_PAGE_FAULT", "DMAR: [DMA {Write|Read}", until=RAN),
         ),
         explanation="The cards claim that they can reach each other's memory over PCIe, but ACS or the IOMMU "
         "drops the traffic, so the first collective never ends. A log shows this only by where it stops.",
@@ -86,11 +98,11 @@ CAUSES = (
     Cause(
         id="nccl-cumem-host",
         signs=(
-            sure("Cuda failure 217", unless=("p2p.cc:# NCCL WARN",)),
+            sure("{Cuda failure|CUDA error} 217", *_EMPTY_SEGMENT, unless=("p2p.cc:# NCCL WARN",)),
             sure(
                 "shm.cc:# NCCL WARN Cuda failure", "{cuMemHostAlloc|ncclCuMemHostAlloc} ... fail", unless=WSL
             ),
-            hint("peer access is not supported between these two devices", unless=RAN),
+            hint("peer access is not supported between these two devices", until=RAN),
         ),
         explanation="From version 2.24 on, NCCL shares host buffers in a way that some drivers refuse on "
         "cards with no peer access.",
@@ -99,7 +111,16 @@ CAUSES = (
     ),
     Cause(
         id="nvls-bind-failed",
-        signs=(sure("nvls.cc:# NCCL WARN Cuda failure", "Failed to bind NVLink SHARP", unless=RAN),),
+        signs=(
+            sure(
+                "nvls.cc:# NCCL WARN {Cuda failure|Failed}",
+                "Failed to bind NVLink SHARP",
+                "cuMulticast{BindMem|BindAddr|Create} ... {failed|error}",
+                until=CONNECTED,
+            ),
+            likely("nvls.cc:# -> #", until=CONNECTED),
+            hint("NVLS Bind mem ... size #" + END),
+        ),
         explanation="NCCL could not set up multicast on the NVSwitch, which is left in a bad state, most "
         "often by a restart of Fabric Manager with no reset of the cards.",
         remedy="Set `NCCL_NVLS_ENABLE=0`. A reboot clears the switch.",
@@ -109,6 +130,10 @@ CAUSES = (
         id="nccl-no-graph-capture",
         signs=(
             sure("NCCL cannot be captured in a graph", "Capturing NCCL collectives is only allowed with"),
+            hint(
+                "NCCL error: invalid usage",
+                given=("Capturing the model for CUDA graphs", "in capture_model", "+cuda11.0"),
+            ),
         ),
         explanation="NCCL cannot join a CUDA graph if it was built for a CUDA before 11.3, or if the driver "
         "is older than R465. Often the process has loaded a second, older NCCL beside torch's.",
@@ -120,8 +145,12 @@ CAUSES = (
         id="custom-allreduce-failed",
         signs=(
             sure("Cuda error ... custom_all_reduce.{cuh|cu}:# {invalid|peer|operation|unknown|unspecified}"),
-            likely("Cuda error ... custom_all_reduce.{cuh|cu}:#"),
-            likely("CUDA error: invalid argument", given=("{get_graph_buffer_ipc_meta|_share_cuda_}",)),
+            likely("{Cuda error|Runtime check failed at} ... custom_all_reduce.{cuh|cu}:#"),
+            likely(
+                "CUDA error: invalid argument",
+                given=("{get_graph_buffer_ipc_meta|_share_cuda_|cudaIpcOpenMemHandle}",),
+            ),
+            likely("Tensors allocated with expandable_segments:True cannot be shared"),
         ),
         explanation="vLLM's or SGLang's own all-reduce could not share a buffer between cards. The usual "
         "reason is `expandable_segments`, whose memory cannot be shared that way.",
@@ -136,6 +165,7 @@ CAUSES = (
                 "Metadata.__init__() missing ... required positional arguments",
                 "__init__() missing ... required positional arguments: num_prefills",
                 given=("{_get_worker_input_from_broadcast|from_broadcasted_tensor_dict}",),
+                unless=("in profile_run",),
             ),
             likely("Metadata.__init__() missing # required positional arguments: num_prefills"),
         ),
@@ -156,16 +186,7 @@ CAUSES = (
     ),
     Cause(
         id="collective-timeout",
-        signs=(
-            hint(
-                "caught collective operation timeout",
-                "ran for # milliseconds before timing out",
-                "Timeout at NCCL work",
-                "watchdog got stuck for",
-                "Timed out waiting #ms for {recv|send} operation",
-                "failed to pass monitoredBarrier",
-            ),
-        ),
+        signs=(hint(*TIMED_OUT),),
         explanation="A rank came late to a collective, or never came. Those that report the timeout are the "
         "ones that waited, and the log does not say what held up the other.",
         remedy="Read the log of the rank that reports nothing, or look at it with `py-spy dump`. If it was "

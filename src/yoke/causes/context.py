@@ -21,6 +21,8 @@ RAN = (
     "init engine (profile, create kv cache, warmup model) took",
     "Avg bus bandwidth",
     "sanity check is successful",
+    "Generated text:",
+    "loss {|:|=} #.#",
     "tokens, and the context is #",
 )
 
@@ -31,9 +33,21 @@ LOADED = (
     *RAN,
 )
 
+CONNECTED = ("Init COMPLETE", *LOADED)
+
+TIMED_OUT = (
+    "caught collective operation timeout",
+    "ran for # milliseconds before timing out",
+    "Timeout at NCCL work",
+    "watchdog got stuck for",
+    "Timed out waiting #ms for {recv|send} operation",
+    "failed to pass monitoredBarrier",
+)
+
 WSL = (
     "microsoft-standard",
     "WSL",
+    "DESKTOP- ... NCCL {INFO|WARN}",  # the name that Windows gives a host
     "/usr/lib/wsl",
     "/dev/dxg",
 )

@@ -1,7 +1,7 @@
 """Faults of the driver, the cards and the libraries built for them."""
 
 from yoke.causes.cause import Cause, hint, likely, sure
-from yoke.causes.context import FAILED, RAN, WSL
+from yoke.causes.context import CONNECTED, FAILED, LOADED, RAN, WSL
 
 CAUSES = (
     Cause(
@@ -19,11 +19,18 @@ CAUSES = (
                 "only supported with GPUs, no GPUs found",
                 "No accelerator ... is available",
                 "Device string must not be empty",
-                unless=RAN,
+                "libcuda.so cannot found",
+                "Failed to initialize NVML: Unknown Error",
+                until=LOADED,
             ),
             hint(
-                "running on UnspecifiedPlatform", "NVIDIA Driver was not detected", given=FAILED, unless=RAN
+                "running on UnspecifiedPlatform",
+                "NVIDIA Driver was not detected",
+                "Can't initialize NVML",
+                given=FAILED,
+                until=LOADED,
             ),
+            hint("NVML Shared Library Not Found", "Driver Not Loaded", until=LOADED),
         ),
         explanation="The process sees no GPU: none was passed into its container, the driver is not loaded, "
         "or `CUDA_VISIBLE_DEVICES` hides them all.",
@@ -39,7 +46,7 @@ CAUSES = (
                 "Distributed package doesn't have NCCL built in",
                 "libtorch_cuda.so: cannot open shared object",
                 "torch._C has no attribute _cuda_",
-                unless=RAN,
+                until=RAN,
             ),
         ),
         explanation="The installed torch is a CPU build, so it cannot use a GPU even where there is one.",
@@ -57,6 +64,9 @@ CAUSES = (
                 "requires a newer CUDA driver",
                 "API call is not supported in the installed CUDA driver",
                 "Unsupported .version ... current version is",
+                "undefined symbol: cuTensorMapEncode",
+                "{CUDA_ERROR_INSUFFICIENT_DRIVER|cudaErrorCallRequiresNewerDriver}",
+                until=RAN,
             ),
             hint("device kernel image is invalid"),
         ),
@@ -73,10 +83,12 @@ CAUSES = (
                 "Driver/library version mismatch",
                 "RM has detected an NVML/RM version mismatch",
                 "NVRM: API mismatch",
-                "{Error|Cuda failure} {803|804}:",
+                "{Error|Cuda failure|CUDA error|returned} {803|804}{:| system| forward}",
+                "[{803|804}] Call to cuInit",
                 "{SYSTEM_DRIVER_MISMATCH|COMPAT_NOT_SUPPORTED_ON_DEVICE|LibRmVersionMismatch}",
                 "{cudaErrorSystemDriverMismatch|cudaErrorCompatNotSupportedOnDevice}",
                 "kernel version ... does not match DSO version",
+                until=RAN,
             ),
         ),
         explanation="The driver's library is of another version than its kernel module. Either the driver "
@@ -91,6 +103,8 @@ CAUSES = (
             sure(
                 "system not yet initialized",
                 "Error 802:",
+                "{[802] Call to cuInit|cudaGetDeviceCount returned 802}",
+                "nvidia-fabricmanager.service{ failed|: Failed}",
                 "{CUDA_ERROR_SYSTEM_NOT_READY|cudaErrorSystemNotReady}",
                 "fabric manager ... {don't|doesn't|does not} match with driver version",
                 "Failed to start NVIDIA fabric manager",
@@ -127,14 +141,31 @@ CAUSES = (
                 "{cudaErrorNoKernelImageForDevice|CUDA_ERROR_NO_BINARY_FOR_GPU}",
                 "not supported for the current GPU. Minimum capability",
                 "FlashAttention only supports Ampere",
-                "requires .target sm_# or higher",
+                "{requires|does not support} .target sm_#",
                 "is not defined for option gpu-name",
                 "Unsupported gpu architecture",
                 "not supported in this architecture",
                 "too old to be supported by the triton GPU compiler",
                 "requires GPUs with sm# or higher",
+                "but your GPU has capability ... (too old)",
+                "assert is_fa_version_supported",
+                "Unsupported conversion from {bf16|f16} to",
+                "GPUs with compute capability below # ... are not supported",
+                until=RAN,
             ),
-            hint("is not compatible with the current PyTorch installation", unless=RAN),
+            likely(
+                "only supported on ... with compute capability",
+                "requires ... compute capability {>=|of at least|#.# or}",
+                "{Min capability|Minimum capability}: #. Current capability",
+                given=FAILED,
+                unless=("Cannot use FA version",),
+                until=RAN,
+            ),
+            hint(
+                "is not compatible with the current PyTorch installation",
+                "no longer supports this GPU",
+                until=RAN,
+            ),
         ),
         explanation="The installed build has no kernels for this generation of card, or the card lacks the "
         "number format that was asked for.",
@@ -151,8 +182,12 @@ CAUSES = (
                 "fallen off the bus",
                 "GPU is lost",
                 "GPU requires reset",
-                "Xid {48|74|79|94|95|119}",
-                "Xid (PCI: ... ): {48|64|74|79|94|95|119|120},",
+                "Xid {48|74|79|94|95|119|145|149}",
+                "Xid (PCI: ... ): {48|64|74|79|94|95|119|120|140},",
+                "Xid (PCI: ... Fatal XC",
+                "{Uncontained|Contained} ECC error",
+                "Invalid access of peer GPU memory over nvlink or a hardware error",
+                "RmInitAdapter failed",
                 "Unable to determine the device handle for GPU",
                 "uncorrectable double bit error",
             ),
@@ -175,10 +210,14 @@ CAUSES = (
                 "device >= 0 && device < num_gpus",
                 "must be less than or equal to the number of visible devices",
                 "Invalid device id",
+                "is less than {|than} max local gpu count",
+                "Not enough GPUs",
+                "Attempting to deserialize object on CUDA device # but torch.cuda.device_count() is",
                 "Invalid number of GPUs: # requested",
-                unless=RAN,
+                until=RAN,
             ),
-            likely("is more than the reserved GPUs", unless=(*RAN, "placement group of specs")),
+            # On a cluster this warning counts one node's cards, and is harmless.
+            sure("exceeds available GPUs", given=("Started a local Ray instance",), until=LOADED),
         ),
         explanation="There are more ranks than visible cards, so the highest ranks have none.",
         remedy="Lower `-tp` or `-pp` until their product is the number of cards, or add nodes. Check that "
@@ -187,7 +226,13 @@ CAUSES = (
     ),
     Cause(
         id="duplicate-gpu",
-        signs=(sure("Duplicate GPU detected", "Multiple Ranks are using the same GPU"),),
+        signs=(
+            sure(
+                "Duplicate GPU detected",
+                "Multiple Ranks are using the same GPU",
+                "rank # and rank # both on CUDA device",
+            ),
+        ),
         explanation="Two ranks chose the same card, which NCCL refuses.",
         remedy="List each card once in `CUDA_VISIBLE_DEVICES`, and give nodes that share a host different "
         "cards. In a script of your own, call `torch.cuda.set_device(local_rank)` before any collective.",
@@ -196,18 +241,16 @@ CAUSES = (
     Cause(
         id="library-mismatch",
         signs=(
-            sure(
-                "undefined symbol: {nccl|_Z|cuda|cublas|__nvJitLink|nvshmem|cuTensor|iJIT}",
-                "operator torchvision::nms does not exist",
-                "version {GLIBCXX_|GLIBC_|CXXABI_} ... not found",
-                "symbol ... not defined in file lib",
-                unless=RAN,
-            ),
             likely(
                 "undefined symbol:",
                 "{libcudart|libnccl|libcublas|libcudnn|libcusparseLt}.so.#: cannot open shared object",
-                given=FAILED,
-                unless=RAN,
+                "operator torchvision::nms does not exist",
+                "version {GLIBCXX_|GLIBC_|CXXABI_} ... not found",
+                "symbol ... not defined in file lib",
+                "were compiled with different CUDA {|major} versions",
+                "_OpNamespace _C object has no attribute",
+                given=(*FAILED, "ImportError", "symbol lookup error"),
+                until=CONNECTED,
             ),
         ),
         explanation="A compiled library was loaded beside another NCCL, CUDA or torch than it was built for.",
@@ -220,11 +263,11 @@ CAUSES = (
         signs=(
             sure(
                 "Failed to find C compiler",
-                "Python.h: No such file",
+                "Python.h{: No such file| not found}",
                 "Cannot find a working triton installation",
-                unless=RAN,
+                until=RAN,
             ),
-            likely("No module named triton", "cannot find -lcuda", given=FAILED, unless=RAN),
+            likely("No module named triton", "cannot find -lcuda", given=FAILED, until=RAN),
         ),
         explanation="The GPU kernels are built by Triton as the engine starts. That takes Triton itself, a C "
         "compiler and Python's headers, and one of them is missing.",
@@ -236,7 +279,10 @@ CAUSES = (
         id="fork-after-cuda-init",
         signs=(
             sure("Cannot re-initialize CUDA in forked subprocess"),
-            likely("CUDA error: initialization error", given=("popen_fork", "ForkProcess")),
+            likely(
+                "CUDA {error: initialization error|driver initialization failed}",
+                given=("popen_fork", "ForkProcess", "in DataLoader worker process"),
+            ),
         ),
         explanation="A process used CUDA and then forked, and CUDA does not work in the child.",
         remedy="Yoke never forks its workers, so look for a fork in the calling script and use the `spawn` "
@@ -250,6 +296,8 @@ CAUSES = (
                 "illegal memory access",
                 "{cudaErrorIllegalAddress|CUDA_ERROR_ILLEGAL_ADDRESS}",
                 "CUDA error: misaligned address",
+                "Memory access fault by GPU",
+                "Warp {Illegal|Out Of Range} Address",
                 "an illegal instruction was encountered",
             ),
         ),

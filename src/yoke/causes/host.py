@@ -1,6 +1,15 @@
 """Limits of the host, and workers that are lost for no stated reason."""
 
-from yoke.causes.cause import Cause, hint, sure
+from yoke.causes.cause import Cause, hint, likely, sure
+from yoke.causes.context import TIMED_OUT
+
+_KILLED = (
+    "{exit code|exitcode|return code|exit status|exited with code} {|:|=} {-9|137}",
+    "{Signal 9 (SIGKILL) received|terminated with signal SIGKILL|died with <Signals.SIGKILL}",
+    "exited on signal 9",
+)
+# Engines and launchers also kill what is left of a job that has failed.
+_CLEARING_UP = ("hit an exception", "Got fatal signal", "Received sigquit", "forcefully exiting via")
 
 CAUSES = (
     Cause(
@@ -10,17 +19,16 @@ CAUSES = (
                 "killed due to {memory pressure|the node running low on memory}",
                 "OOMKilled",
                 "out of memory: Kill",
-                "invoked oom-killer",
+                "{invoked oom-killer|oom-kill:constraint|killed by the OOM killer}",
                 "Detected # {oom-kill|oom_kill} event",
                 "RayOutOfMemoryError",
                 "DefaultCPUAllocator: {can't allocate|not enough} memory",
                 unless=("OOMKilled: false",),
             ),
-            hint(
-                "{exit code|exitcode|return code|exit status|exited with code} {|:|=} {-9|137}",
-                "{Signal 9 (SIGKILL) received|terminated with signal SIGKILL|died with <Signals.SIGKILL}",
-                "Killed",
-            ),
+            likely(*_KILLED, unless=(*TIMED_OUT, *_CLEARING_UP)),
+            likely("unable to mmap ... Cannot allocate memory", "std::bad_alloc"),
+            hint(*_KILLED, "killed by SIGKILL by OOM killer"),
+            hint("Killed", unless=(*_CLEARING_UP, "OOMKilled: false")),
         ),
         explanation="The host or the container ran out of RAM, and a process was killed. A bare `Killed` or "
         "exit code -9 or 137 makes that likely, and `dmesg` confirms it.",

@@ -3,7 +3,13 @@
 from yoke.causes.cause import Cause, hint, likely, sure
 from yoke.causes.context import LOADED, RAN
 
-_FULL = ("{CUDA|HIP} out of memory", "CUDA error: out of memory", "torch.{|cuda.}OutOfMemoryError")
+_FULL = (
+    "{CUDA|HIP} out of memory",
+    "CUDA error: out of memory",
+    "torch.{|cuda.}OutOfMemoryError",
+    "cudaMalloc failed: out of memory",
+)
+_LOADING = ("{load_model|create_weights|load_weights|from_pretrained|_initialize_model|model_loader}",)
 
 CAUSES = (
     Cause(
@@ -14,7 +20,7 @@ CAUSES = (
                 "yoke {serve|plan|doctor}: error:",
                 "is not a setting of Yoke",
                 "is greater than the derived max_model_len",
-                unless=RAN,
+                until=RAN,
             ),
         ),
         explanation="A setting is out of range, or does not go with another setting or with the model.",
@@ -44,6 +50,11 @@ CAUSES = (
                 "Error while deserializing header",
                 "{MetadataIncompleteBuffer|HeaderTooLarge|HeaderTooSmall|InvalidHeaderDeserialization}",
                 "PytorchStreamReader failed",
+                "SafetensorError: ... {incomplete|invalid|header|EOF}",
+                "unexpected EOF, expected # more bytes",
+                "integrity check failed, expected sha256",
+                "without having git-lfs installed",
+                "Unable to load weights from ... checkpoint file",
                 "UnpicklingError: invalid load key",
                 "The file may be incomplete or damaged",
                 "Consistency check failed: file should be of size",
@@ -54,15 +65,19 @@ CAUSES = (
                 "Repo id must {be in the form|use alphanumeric chars}",
                 "does not appear to have a file named",
                 "Cannot find any model weights",
+                "weights were not initialized from checkpoint",
+                "Can't load the configuration of",
+                "No supported config format found",
+                "No such file or directory: ... {config.json|tokenizer.model|pytorch_model}",
                 "no file named ... found in directory",
                 "No such file or directory: ... .safetensors",
                 "config file at ... is not a valid JSON",
                 "{config.json|index.json} is not valid JSON",
                 "has no {weights. It needs|tokenizer. Copy|weight_map}",
-                "Cannot load the tokenizer in",
+                "{Cannot load the tokenizer in|Can't load tokenizer for|No tokenizer file found}",
                 "Incorrect path_or_model_id",
                 "Invalid repository ID or local directory",
-                unless=RAN,
+                until=LOADED,
             ),
         ),
         explanation="A file of the checkpoint is cut short, damaged or missing, perhaps on one node only. A "
@@ -89,11 +104,15 @@ CAUSES = (
         signs=(
             sure(
                 "divisible by {|the} {tensor parallel|tensor_parallel|tp_size|tp size|tensor model parallel}",
+                "divisible by {|the} {mp_size|ep_size|world size|world_size|number of GPUs|num_shard|TP}",
+                "heads ... {must be|should be|is not|not} {|evenly} divisible",
+                "{in ensure_divisibility|tp_size % self.total_num_kv_heads == 0}",
                 "not aligned with the quantized weight shape",
+                "size_k must divisible by",
                 "not divisible by {weight quantization block|min_thread|group_size|group size}",
                 "heads % {tp_size|attn_tp_size|self.tp_size|tensor_model_parallel_world_size} == 0",
                 "AssertionError: # is not divisible by #",
-                unless=RAN,
+                until=RAN,
             ),
         ),
         explanation="That engine splits heads and quantization blocks evenly, and their number is no "
@@ -109,13 +128,14 @@ CAUSES = (
                 "memory capacity is unbalanced",
                 "Error in memory profiling. Initial free memory",
                 "{is|are} busy or unavailable",
-                unless=RAN,
+                until=RAN,
             ),
             likely(
                 "CUDA error: out of memory",
                 given=("{mem_get_info|cudaMemGetInfo|_cuda_setDevice}", "in init_device"),
-                unless=LOADED,
+                unless=(*LOADED, *_LOADING),
             ),
+            hint("Cuda failure {|2} out of memory", unless=LOADED),
         ),
         explanation="Another process already holds much of the card's memory, often a worker of an earlier "
         "run.",
@@ -127,12 +147,12 @@ CAUSES = (
         id="weights-oom",
         signs=(
             sure("The weights of rank ... is free there", "Failed to load model - not enough GPU memory"),
-            sure(
-                *_FULL[:1],
-                given=("{load_model|create_weights|load_weights|from_pretrained|_initialize_model}",),
+            likely(*_FULL, given=_LOADING),
+            hint(
+                *_FULL,
+                given=("Load weight begin", "{Starting to load|error loading} model", "checkpoint shards"),
                 unless=LOADED,
             ),
-            likely(*_FULL, given=("{load_model|create_weights|load_weights|from_pretrained}",)),
         ),
         explanation="A device's share of the weights is larger than its free memory.",
         remedy="Spread the model over more devices with `-tp` or `-pp`, or choose a smaller or quantized "
@@ -145,11 +165,14 @@ CAUSES = (
                 "that can be stored in KV cache",
                 "KV cache is needed",
                 "No available memory for the cache blocks",
-                "Not enough memory. Please try to increase --mem-fraction-static",
+                "Not enough memory. Please try to increase",
+                "{not enough|insufficient|leave no GPU|no available} memory for {|the} KV cache",
+                "larger than the available KV cache memory",
                 "The KV cache {has no room for one block|is set to # tokens, but}",
                 "but the KV cache holds # tokens",
             ),
             likely(*_FULL, given=("{_allocate_kv_cache|allocate_gpu_cache|initialize_kv_cache}",)),
+            hint(*_FULL, given=("in profile_run", "in init_memory_pool")),
         ),
         explanation="The weights fit, but what is left cannot hold the KV cache for one sequence of the "
         "full context.",

@@ -1,19 +1,20 @@
 """Faults between nodes: finding each other, agreeing, and moving tensors."""
 
 from yoke.causes.cause import Cause, hint, likely, sure
-from yoke.causes.context import FAILED, RAN
+from yoke.causes.context import CONNECTED, FAILED, RAN
 
 _NCCL_CONNECT = (
     "{NCCL WARN|socketStartConnect:|socketPollConnect:|Net :} Connect to ... {failed|returned}",
     "{socketStartConnect|socketPollConnect}: {exceeded|connect returned|connect to}",
     "socketPollConnect poll() returned",
-    "Call to connect failed",
+    "Call to connect {failed|timeout}",
 )
+_LOCAL_NAME = "{lo:|docker0|docker_gwbridge|veth|virbr|br-|cni0|cali|flannel|podman|lxcbr|tun0|usb0}"
 _LOCAL_INTERFACE = (
-    "{Using|Using [0]|OOB} {lo:|docker0|veth|virbr|br-|cni0|flannel|tun0|usb0}",
-    "Using ... ]{lo:|docker0|veth|virbr|br-|cni0|flannel|tun0|usb0}",
+    "{Using|Using interface|OOB} " + _LOCAL_NAME,
+    "Using ... ]" + _LOCAL_NAME,
     "{Using|Using [0]} eth0:172.17.",
-    "Connect to {127.|172.17.|169.254.|192.168.122.|fe80:}",
+    "{NCCL WARN|Connect:} Connect to {127.|172.17.|169.254.|192.168.122.|fe80:}",
 )
 _LOOPBACK = ("{remote=|connect|connect to|peer} [{127.|::1]}", "Using the loopback address as fallback")
 
@@ -32,13 +33,16 @@ CAUSES = (
                 "Error: connect() timed out",
                 "Cannot reach the head at",
                 "The head waited # s for",
+                until=CONNECTED,
             ),
             hint(
                 "client socket has failed to connect to",
                 "network addresses of ... cannot be retrieved",
+                "store->get(0) got error",
+                "wait timeout after #ms, keys:",
                 "TCPStore( ... {Connection refused|timed out|No route to host|Name or service not known}",
                 given=FAILED,
-                unless=RAN,
+                until=RAN,
             ),
             hint("Waiting for the head at", unless=("Joined the head at",)),
         ),
@@ -51,8 +55,17 @@ CAUSES = (
     Cause(
         id="port-in-use",
         signs=(
-            sure("EADDRINUSE", "Address already in use", "Port # is already in use.", unless=RAN),
-            likely("Address already in use", given=FAILED),
+            sure("attempting to bind on address ... address already in use"),
+            # torchrun's nodes all try to bind the store's port, and those that lose carry on.
+            sure(
+                "EADDRINUSE",
+                "Address already in use",
+                "Port # is already in use.",
+                "is used by a process already",
+                "port at # is not available",
+                until=CONNECTED,
+            ),
+            hint("server socket has failed to listen on any", unless=("Permission denied",), until=CONNECTED),
             likely("port is already allocated", "Only one usage of each socket address"),
         ),
         explanation="Another process holds the port, often an earlier run that has not ended.",
@@ -67,7 +80,11 @@ CAUSES = (
                 "no socket interface found",
                 "NET/Socket : no interface found",
                 "No usable listening interface found",
+                "no NCCL_SOCKET_IFNAME interface found",
+                "Unable to find interface for:",
+                until=CONNECTED,
             ),
+            sure("is neither AF_INET", given=("NCCL_SOCKET_IFNAME set",), unless=("Bootstrap : Using",)),
         ),
         explanation="`NCCL_SOCKET_IFNAME` or `GLOO_SOCKET_IFNAME` names no interface of this host. Names "
         "differ between nodes, and Gloo knows neither prefixes nor `^`.",
@@ -76,8 +93,9 @@ CAUSES = (
     Cause(
         id="wrong-interface",
         signs=(
-            sure(*_NCCL_CONNECT, given=_LOCAL_INTERFACE, unless=RAN),
-            likely("Connect to ... {Software caused connection abort|Network is unreachable}"),
+            sure(*_NCCL_CONNECT, given=_LOCAL_INTERFACE, until=CONNECTED),
+            sure("gloo ... {connect|remote=} [172.17."),
+            likely("Connect: Connect to ... Network is unreachable", until=CONNECTED),
         ),
         explanation="A rank offered the others an address that only its own host can reach, such as "
         "loopback or Docker's bridge.",
@@ -91,6 +109,7 @@ CAUSES = (
             sure("connectFullMesh failed", given=(*_LOOPBACK, "connectFullMesh failed ... no error")),
             sure("gloo/transport/tcp ... {connect|refused, remote=} [127."),
             hint("connectFullMesh failed"),
+            hint("Using the loopback address as fallback", given=("gloo/transport/tcp",), until=CONNECTED),
         ),
         explanation="The host's name resolves to a loopback address, and Gloo told the other nodes to "
         "connect there.",
@@ -107,9 +126,9 @@ CAUSES = (
                 "Call to connect failed : {Connection timed out|No route to host}",
                 "gloo ... {connect|SO_ERROR} ... {No route to host|Connection timed out}",
                 "The worker at ... cannot connect to the others",
-                unless=RAN,
+                until=CONNECTED,
             ),
-            hint(*_NCCL_CONNECT, unless=RAN),
+            hint(*_NCCL_CONNECT, until=CONNECTED),
         ),
         explanation="The nodes met, but their ranks then connect on ports chosen at random, and a firewall "
         "stops those.",
@@ -123,7 +142,7 @@ CAUSES = (
                 "{ibv_reg_mr|ibv_reg_dmabuf_mr|ibv_create_qp|ibv_create_cq} ... Cannot allocate memory",
                 "Call to {ibv_reg_mr|ibv_reg_mr_iova2|ibv_create_qp|ibv_create_cq} failed",
             ),
-            hint("RLIMIT_MEMLOCK is # bytes", given=FAILED, unless=RAN),
+            hint("RLIMIT_MEMLOCK is # bytes", given=FAILED, until=RAN),
         ),
         explanation="RDMA must lock its buffers in memory, and the limit on locked memory is too low. There "
         "is no lack of RAM.",
@@ -139,7 +158,7 @@ CAUSES = (
                 "ibv_modify_qp failed",
                 "transport retry counter exceeded",
             ),
-            likely("NET/IB : Got completion"),
+            likely("NET/IB : Got {completion|CQE with error}", "IBV_WC_RETRY_EXC_ERR"),
             hint("NET/IB ... Got async {event|error}", given=FAILED),
         ),
         explanation="The InfiniBand or RoCE path between two nodes carries no traffic, though TCP does. The "
@@ -155,8 +174,13 @@ CAUSES = (
                 "Version mismatch: The cluster was started with",
                 "Mismatched NCCL version",
                 "{Yoke's|torch's} version is ... on the node, but",
+                unless=("patch version mismatch",),  # which Ray only warns of
             ),
-            likely("is neither AF_INET", "Message truncated : received # bytes instead of"),
+            likely(
+                "is neither AF_INET",
+                "Message truncated : received # bytes instead of",
+                "socketFinalizeAccept: wrong type",
+            ),
         ),
         explanation="The nodes run different versions of Yoke, torch, NCCL, Ray or Python.",
         remedy="Install the same versions on every node, best from one image. Compare the output of "
@@ -170,7 +194,7 @@ CAUSES = (
                 "Refused a node at",
                 "does not know YOKE_CLUSTER_TOKEN",
                 "Several nodes need a shared secret",
-                unless=RAN,
+                until=RAN,
             ),
         ),
         explanation="The head turned a node away because its token, its checkpoint or one of its settings "
@@ -189,7 +213,7 @@ CAUSES = (
                 "{Failed|Unable} to connect to GCS",
                 "No module named ray",
                 given=FAILED,
-                unless=RAN,
+                until=RAN,
             ),
         ),
         explanation="Ray was asked for, but it is not installed or no cluster answers.",
@@ -206,8 +230,9 @@ CAUSES = (
                 "Ray does not allocate any GPUs on the driver node",
                 "Every node should have a unique IP address",
                 "resource request cannot be scheduled right now",
+                "Current node has no GPU available",
                 "CPUs of Ray's cluster, but it has",
-                unless=RAN,
+                until=(*CONNECTED, "All workers will run on this host"),
             ),
         ),
         explanation="Ray cannot place the workers. Other jobs hold the devices, or the engine asks for a "

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
 
 from yoke.causes import CAUSES, Cause
-from yoke.causes.cause import Sign, Weight
+from yoke.causes.cause import Phrases, Sign, Weight
 from yoke.doctor.logtext import Line, windows
 from yoke.doctor.phrases import Haystack
 
@@ -26,8 +26,7 @@ class _Sighting(NamedTuple):
 class _Finding(NamedTuple):
     cause: Cause
     weight: Weight
-    sighting: _Sighting
-    support: _Sighting | None  # of what the sign is `given`
+    sightings: list[_Sighting]  # of the sign, then of what it is `given`
 
 
 def diagnose(stream: BinaryIO) -> Diagnosis | None:
@@ -37,16 +36,12 @@ def diagnose(stream: BinaryIO) -> Diagnosis | None:
     findings = list(_findings(signs, _sightings(stream, phrases)))
     if not findings:
         return None
-    findings.sort(key=lambda finding: (-finding.weight, finding.sighting.place))
+    findings.sort(key=lambda finding: (-finding.weight, finding.sightings[0].place))
     cause = findings[0].cause
-    shown = [
-        sighting
-        for finding in findings
-        if finding.cause is cause
-        for sighting in (finding.sighting, finding.support)
-        if sighting
-    ]
-    return Diagnosis(cause, list(dict.fromkeys(sighting.line for sighting in sorted(shown[:_MOST_LINES]))))
+    shown = dict.fromkeys(
+        sighting.line for finding in findings if finding.cause is cause for sighting in finding.sightings
+    )
+    return Diagnosis(cause, sorted(list(shown)[:_MOST_LINES]))
 
 
 def _stated(cause: Cause) -> tuple[Sign, Sign]:
@@ -69,10 +64,11 @@ def _sightings(stream: BinaryIO, phrases: set[str]) -> dict[str, _Sighting]:
 
 
 def _findings(signs: Iterable[tuple[Cause, Sign]], seen: dict[str, _Sighting]) -> Iterator[_Finding]:
-    def first(phrases: tuple[str, ...]) -> _Sighting | None:
-        return min((seen[phrase] for phrase in phrases if phrase in seen), default=None)
+    def found(phrases: Phrases) -> list[_Sighting]:
+        return sorted(seen[phrase] for phrase in phrases if phrase in seen)
 
     for cause, sign in signs:
-        sighting, support = first(sign.phrases), first(sign.given)
-        if sighting and (support or not sign.given) and not first(sign.unless):
-            yield _Finding(cause, sign.weight, sighting, support)
+        progress, support = found(sign.until), found(sign.given)
+        standing = [sighting for sighting in found(sign.phrases) if not progress or sighting > progress[-1]]
+        if standing and (support or not sign.given) and not found(sign.unless):
+            yield _Finding(cause, sign.weight, [standing[0], *support[:1]])
