@@ -34,6 +34,10 @@ class Sign:
     unless: Phrases = ()  # and none of these
     until: Phrases = ()  # if one of these first shows after the sign, the run has got past it
 
+    @property
+    def all_phrases(self) -> Phrases:
+        return (*self.phrases, *self.given, *self.unless, *self.until)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Cause:

@@ -32,7 +32,7 @@ class _Finding(NamedTuple):
 def diagnose(stream: BinaryIO) -> Diagnosis | None:
     """None for a healthy log, and for a failure that the table does not know. The stream is left open."""
     signs = [(cause, sign) for cause in CAUSES.values() for sign in (*_stated(cause), *cause.signs)]
-    phrases = {phrase for _, sign in signs for phrase in (*sign.phrases, *sign.given, *sign.unless)}
+    phrases = {phrase for _, sign in signs for phrase in sign.all_phrases}
     findings = list(_findings(signs, _sightings(stream, phrases)))
     if not findings:
         return None

@@ -13,7 +13,7 @@ _OVERLAP = 4096  # more than any phrase spans, so each lies whole in some window
 _BEFORE, _AFTER = 120, 280  # how much of a long line is quoted around a match
 
 # A colour's escape character is often lost or spelled out on the way, so the rest must do to know it by.
-_SPELLED_ESCAPES = ("\\x1b", "\\u001b", "\\033", "#033", "^[", "\u241b")
+_SPELLED_ESCAPES = ("\\x1b", "\\u001b", "\\033", "#033", "^[", "ESC")
 _TERMINAL_CODE = re.compile(r"\[(?:[0-9;]{1,24}m|(?<=\x1b\[)[0-9;?]{0,24}[A-Za-z])")
 _ESCAPED_BREAK = re.compile(r"\\[nr]")
 # In a log that is all one line, the message ends where the next record starts.
@@ -67,8 +67,9 @@ def _blocks(stream: BinaryIO) -> Iterator[str]:
 def _plain(text: str) -> str:
     """An escaped line break becomes a carriage return, which ends a quote and leaves line numbers true."""
     for spelling in _SPELLED_ESCAPES:
-        text = text.replace(spelling + "[", "\x1b[")
-    return _ESCAPED_BREAK.sub("\r", _TERMINAL_CODE.sub("", text))
+        if spelling[0] in text:  # one character is far quicker to rule out
+            text = text.replace(spelling + "[", "\x1b[")
+    return _ESCAPED_BREAK.sub("\r", _TERMINAL_CODE.sub("", text).replace("\x1b", ""))
 
 
 def _after_workarounds(text: str) -> int:

@@ -1,8 +1,9 @@
 """Finds the table's phrases in text, in time linear in its length.
 
 Matching is done on text squeezed of all spaces and line breaks, so it does not matter where a terminal
-wrapped a line or a chat joined two. Searching for each of a thousand wordings would be slow, but a log
-says the same few words over and over: a wording is searched for only if the text has all its words.
+wrapped a line or a chat joined two. Searching for each of a thousand wordings would be slow, but between
+its numbers a log says the same few things over and over. So the distinct runs of letters are gathered
+first, and a wording is searched for only if its own runs are among them.
 """
 
 import bisect
@@ -14,15 +15,15 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 _GAP = 160  # the most characters that `...` stands for, spaces not counted
+_KEY = 32  # the most letters of a run that are looked up
 
-_CONTROLS = bytes(range(32)).replace(b"\t", b"")
-_IGNORED = _CONTROLS + b" \t\"'`\\"
-_LETTERS = bytes(ord(c.lower() if c in string.ascii_letters else " ") for c in map(chr, range(256)))
+# Characters beyond ASCII are encoded as `?`. They go too, for they are curly quotes and odd spaces.
+_IGNORED = bytes(range(32)) + b" \"'`\\?"
+_ONLY_LETTERS = bytes(code if chr(code) in string.ascii_letters else ord(" ") for code in range(256))
 
 
 class _Wording(NamedTuple):
-    words: list[bytes]
-    longest: bytes  # of its literal stretches, for which a plain search is quicker than the pattern's
+    keys: list[bytes]  # its runs of letters, the longest first
     pattern: bytes
     keeps_case: bool
 
@@ -32,24 +33,26 @@ class Haystack:
         self._text = text.encode("ascii", "replace")
         self._exact = _squeeze(self._text)
         self._folded = self._exact.lower()
-        vocabulary = b" ".join(set(_words(self._text)))
-        # A part of a word will do, since the words on both sides of a line break have run together.
-        self._has_word: Callable[[bytes], bool] = functools.cache(vocabulary.__contains__)
+        # Long runs are cut up, since they may repeat within themselves. Any key lies whole in some piece.
+        pieces = {
+            run[start : start + 4 * _KEY]
+            for run in set(_runs(self._folded))
+            for start in range(0, len(run), 3 * _KEY)
+        }
+        self._has: Callable[[bytes], bool] = functools.cache(b" ".join(pieces).__contains__)
 
     def find(self, phrase: str) -> int | None:
         """The offset in the text at which the phrase first starts."""
         first = min(self._starts(phrase), default=None)
         if first is None:
             return None
-        return bisect.bisect(
-            range(len(self._text)), first, key=lambda at: len(_squeeze(self._text[: at + 1]))
-        )
+        offsets = range(len(self._text))
+        return bisect.bisect(offsets, first, key=lambda offset: len(_squeeze(self._text[: offset + 1])))
 
     def _starts(self, phrase: str) -> Iterator[int]:
         for wording in _wordings(phrase):
             squeezed = self._exact if wording.keeps_case else self._folded
-            possible = all(map(self._has_word, wording.words)) and wording.longest in squeezed
-            if possible and (match := re.search(wording.pattern, squeezed)):
+            if all(map(self._has, wording.keys)) and (match := re.search(wording.pattern, squeezed)):
                 yield match.start()
 
 
@@ -69,18 +72,14 @@ def _compile(wording: bytes) -> _Wording:
     keeps_case = b" " not in wording
     pieces = re.split(rb"(\.\.\.|#)", wording if keeps_case else wording.lower())
     marks = {b"...": b".{0,%d}?" % _GAP, b"#": rb"\d{1,20}"}
-    return _Wording(
-        words=sorted(_words(wording), key=len, reverse=True),
-        longest=max(map(_squeeze, pieces[::2]), key=len),
-        pattern=b"".join(marks.get(piece) or re.escape(_squeeze(piece)) for piece in pieces),
-        keeps_case=keeps_case,
-    )
+    pattern = b"".join(marks.get(piece) or re.escape(_squeeze(piece)) for piece in pieces)
+    runs = sorted(_runs(_squeeze(wording).lower()), key=len, reverse=True)
+    return _Wording([run[:_KEY] for run in runs], pattern, keeps_case)
 
 
 def _squeeze(text: bytes) -> bytes:
-    """Characters beyond ASCII have become `?`. They go too, for they are curly quotes and odd spaces."""
-    return text.translate(None, _IGNORED + b"?")
+    return text.translate(None, _IGNORED)
 
 
-def _words(text: bytes) -> list[bytes]:
-    return text.translate(_LETTERS, _CONTROLS).split()
+def _runs(text: bytes) -> list[bytes]:
+    return text.translate(_ONLY_LETTERS).split()

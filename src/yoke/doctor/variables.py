@@ -19,7 +19,7 @@ _HARMLESS = re.compile(
 )
 _SECRET_NAME = re.compile(r"TOKEN|KEY|SECRET|PASS|PWD|CRED|AUTH|COOKIE|SESSION|SIGN|PRIVATE|CERT")
 _SWITCH = re.compile(r"\d|true|false", re.IGNORECASE)
-_SECRET_VALUE = re.compile(r"\b(hf_[A-Za-z0-9]{16}|sk-|gh[pousr]_|github_pat_|AKIA|eyJ)|[A-Za-z0-9]{32}")
+_SECRET_VALUE = re.compile(r"\b(hf_[A-Za-z0-9]{16}|sk-|gh[pousr]_|github_pat_|AKIA|eyJ)|[A-Za-z0-9]{32}|\?")
 
 
 def shown_variables(environment: Mapping[str, str]) -> dict[str, str]:
