@@ -47,7 +47,8 @@ def test_a_variable_is_shown_only_as_far_as_is_safe(name, value, shown):
 
 
 def test_the_report_describes_the_host_and_holds_no_secret(tmp_path):
-    script = r"""case $1 in topo) printf '\t\033[4mGPU0\033[0m\nGPU0\tX\n\nLegend: long';; *) echo 0, H100;; esac"""
+    script = r"""case $1 in topo) printf '\t\033[4mGPU0\033[0m\nGPU0\tX\n\nLegend: long';;
+        *) echo 0, H100;; esac"""
     variables = {
         **os.environ,
         "PATH": fake_smi(tmp_path, script),

@@ -238,14 +238,18 @@ def test_explain_imports_nothing_heavy():
     assert "yoke.causes" in imported and not imported & {"asyncio", "msgspec", "numpy", "psutil", "torch"}
 
 
+def example_of(sign):
+    return " with ".join(f"`{spell_out(phrase)[0]}`" for phrase in (sign.phrases[0], *sign.given[:1]))
+
+
 def page_from_table():
     parts = [PAGE.read_text().partition(MARKER)[0] + MARKER.rstrip()]
     for topic, causes in TOPICS.items():
         parts.append(f"## {topic}")
         for cause in causes:
             parts += [f"### `{cause.id}`", cause.explanation]
-            if shown := list(dict.fromkeys(spell_out(sign.phrases[0])[0] for sign in cause.signs))[:3]:
-                parts.append("**Signs:** " + "; ".join(f"`{phrase}`" for phrase in shown))
+            if shown := list(dict.fromkeys(map(example_of, cause.signs)))[:3]:
+                parts.append("**Signs:** " + "; ".join(shown))
             parts.append(f"**Remedy{' (untested)' * cause.untested}:** {cause.remedy}")
     return "\n\n".join(parts) + "\n"
 

@@ -9,7 +9,8 @@ _FULL = (
     "torch.{|cuda.}OutOfMemoryError",
     "cudaMalloc failed: out of memory",
 )
-_LOADING = ("{load_model|create_weights|load_weights|from_pretrained|_initialize_model|model_loader}",)
+_LOADING = ("{load_model|create_weights|load_weights|from_pretrained|_initialize_model|model_loader/}",)
+_MAKING_CACHE = ("{_allocate_kv_cache|allocate_gpu_cache|initialize_kv_cache}",)
 
 CAUSES = (
     Cause(
@@ -147,7 +148,7 @@ CAUSES = (
         id="weights-oom",
         signs=(
             sure("The weights of rank ... is free there", "Failed to load model - not enough GPU memory"),
-            likely(*_FULL, given=_LOADING),
+            likely(*_FULL, given=_LOADING, unless=(*_MAKING_CACHE, "in profile_run")),
             hint(
                 *_FULL,
                 given=("Load weight begin", "{Starting to load|error loading} model", "checkpoint shards"),
@@ -171,7 +172,7 @@ CAUSES = (
                 "The KV cache {has no room for one block|is set to # tokens, but}",
                 "but the KV cache holds # tokens",
             ),
-            likely(*_FULL, given=("{_allocate_kv_cache|allocate_gpu_cache|initialize_kv_cache}",)),
+            likely(*_FULL, given=_MAKING_CACHE),
             hint(*_FULL, given=("in profile_run", "in init_memory_pool")),
         ),
         explanation="The weights fit, but what is left cannot hold the KV cache for one sequence of the "

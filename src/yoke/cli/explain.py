@@ -27,8 +27,8 @@ def register(parser: argparse.ArgumentParser) -> None:
 def _run(arguments: argparse.Namespace) -> None:
     diagnosis = _read(arguments.log)
     text = json.dumps(_fields(diagnosis), indent=2) if arguments.json else _report(diagnosis)
-    encoding = sys.stdout.encoding  # a quoted line may hold characters that the terminal lacks
-    print(text.encode(encoding, "replace").decode(encoding))
+    # A quoted line may hold characters that the terminal's encoding lacks.
+    sys.stdout.buffer.write(f"{text}\n".encode(sys.stdout.encoding, "replace"))
 
 
 def _read(log: str) -> "Diagnosis | None":
