@@ -7,13 +7,19 @@ TORCH ?= torch==2.13.0
 
 BIN := $(VENV)/bin
 
-.PHONY: serve test lint format
+.PHONY: serve test test-gpu lint format
 
 serve: $(VENV)/.serve
 	exec $(BIN)/yoke serve "$(MODEL)" $(ARGS)
 
 test: $(VENV)/.test
 	$(BIN)/pytest $(ARGS)
+
+# It installs nothing, and runs on the torch and Triton that PYTHON has. docs/cuda.md lists what it needs.
+test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu:
+	YOKE_TEST_GPU=1 $(PYTHON) -m pytest --confcutdir=tests/cuda tests/cuda --ignore=tests/cuda/hostside $(ARGS)
+	$(PYTHON) benchmarks/gpu.py
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -11,7 +11,9 @@ from yoke.sampling import Sampler
 pytestmark = pytest.mark.triton
 
 
-@pytest.mark.parametrize(("shape", "eager"), [(LLAMA, False), (GPT2, False), (GPT2, True)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "eager"), [(LLAMA, False), (GPT2, False), (GPT2, True)], ids=["llama", "gpt2", "eager"]
+)
 def test_values(card, dtype, tmp_path, shape, eager):
     """Three requests decode in the bucket for four, after a prompt that is cut into chunks."""
     config = dummy_config(tmp_path, shape, dtype=dtype, max_num_batched_tokens=8, enforce_eager=eager)

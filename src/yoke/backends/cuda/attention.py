@@ -22,7 +22,7 @@ from yoke.backends.cuda.inputs import MERGE_FIELDS, MOST_PIECES, PAGE, TILE_FIEL
 _STORED_HEADS = tl.constexpr(16)  # by one program
 _MERGED_PIECES = tl.constexpr(16)  # at a time
 _NO_WINDOW = 2**30
-_PROGRAMS_PER_PROCESSOR = 4  # in a decode step: enough loads in flight to fill the memory's bandwidth
+_PROGRAMS_PER_PROCESSOR = 3  # of a decode tile: as many as fit at once, by registers and shared memory
 
 
 class Tiling(NamedTuple):
@@ -37,10 +37,10 @@ class Attention:
 
     def __init__(self, card: Card, heads: Heads) -> None:
         self._dims = max(64, triton.next_power_of_2(heads.size))
-        stages = 3 if card.shared_bytes >= 160 << 10 else 2
         wide = self._dims > 128
-        self._long = Tiling(64, 32, 4, stages) if wide else Tiling(128, 64, 8, stages)
-        self._short = Tiling(16, 32 if wide else 64, 4, 3)
+        self._long = Tiling(64, 32, 4, 3) if wide else Tiling(128, 64, 8, 3)
+        # Looking up the pages takes stages of its own: it needs five to have two tiles of keys in flight.
+        self._short = Tiling(16, 32 if wide else 64, 4, 5 if card.shared_bytes > 200 << 10 else 3)
         self.tile_tokens = max(1, self._long.rows // heads.group)
         programs = card.processors * _PROGRAMS_PER_PROCESSOR
         self.pieces = math.ceil(programs / max(1, _programs(heads, self._short)))

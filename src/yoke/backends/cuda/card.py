@@ -69,7 +69,7 @@ class Gpu(Card):
         self.device = torch.device("cuda", index)
         self.enter_thread()
         torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
-        properties = torch.cuda.get_device_properties(index)
+        properties: Any = torch.cuda.get_device_properties(index)
         self.name, self.processors = properties.name, properties.multi_processor_count
         self.shared_bytes = properties.shared_memory_per_block_optin
         self.has_bfloat16 = properties.major >= 8

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._distributed_c10d import AllgatherOptions
 from torch.distributed import distributed_c10d as c10d
 
 from yoke.backends.network import NEVER, Network, Rendezvous
@@ -91,7 +92,7 @@ class Nccl(Collectives):
 
     def _all_gather(self, tensor: Tensor) -> Tensor:
         gathered = tensor.new_empty(len(self._place.stage), *tensor.shape)
-        _in_stream(self._stage._allgather_base, c10d.AllgatherOptions(), gathered.view(-1), tensor.view(-1))
+        _in_stream(self._stage._allgather_base, AllgatherOptions(), gathered.view(-1), tensor.view(-1))
         return gathered
 
     def _broadcast(self, tensor: Tensor) -> None:

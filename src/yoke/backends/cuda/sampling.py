@@ -83,9 +83,15 @@ def _real(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _narrow(value: tl.tensor) -> tl.tensor:
+    """To float32, short of infinity."""
+    return tl.minimum(value.to(tl.float32), 1e38)
+
+
+@triton.jit
 def _sharpness(setting: tl.tensor) -> tl.tensor:
     """1 / temperature, and never 0, which would turn a ban into NaN."""
-    return tl.maximum(1 / tl.maximum(_real(setting + _TEMPERATURE), 1e-30), 1e-30).to(tl.float32)
+    return tl.maximum(_narrow(1 / _real(setting + _TEMPERATURE)), 1e-30)
 
 
 @triton.jit
@@ -156,11 +162,12 @@ def _adjust(
     value += tl.load(values + place, token < tl.where(biased, vocab, 0), 0.0)
     if tl.load(setting + _HISTORY_STOP) > tl.load(setting + _HISTORY_START):
         tally = tl.load(tallies + place)
-        count = (tally & (_IN_PROMPT - 1)).to(tl.float64)
+        count = (tally & (_IN_PROMPT - 1)).to(tl.float32)
         repetition = _real(setting + _REPETITION)
-        penalized = value.to(tl.float64) * tl.where(value > 0, 1 / repetition, repetition)
-        penalized -= count * _real(setting + _FREQUENCY) + tl.minimum(count, 1.0) * _real(setting + _PRESENCE)
-        saturated = tl.minimum(tl.maximum(penalized.to(tl.float32), -_LARGEST_LOGIT), _LARGEST_LOGIT)
+        factor = tl.where(value > 0, _narrow(1 / repetition), _narrow(repetition))
+        penalized = value * factor - count * _narrow(_real(setting + _FREQUENCY))
+        penalized -= tl.minimum(count, 1.0) * _narrow(_real(setting + _PRESENCE))
+        saturated = tl.minimum(tl.maximum(penalized, -_LARGEST_LOGIT), _LARGEST_LOGIT)
         value = tl.where((tally != 0) & (value > -_INFINITY), saturated, value)
     tl.store(values + place, value)
 
@@ -255,10 +262,10 @@ def _draw(
         row = (values, parts, peak, sharpness)
         min_p, top_k = _real(setting + _MIN_P).to(tl.float32), tl.load(setting + _TOP_K)
         top_p = _real(setting + _TOP_P).to(tl.float32)
-        floor = _order(tl.minimum(peak + tl.log(min_p) / sharpness, peak))
+        floor = _order(peak + tl.log(min_p) / sharpness)
         if top_k > 0:
             floor = tl.maximum(floor, _kth_largest(values, parts, peak, top_k))
-        floor = tl.minimum(floor, _order(peak))
+        floor = tl.minimum(floor, _order(peak))  # whatever the rounding, the likeliest token stays
         masses = tl.load(summary + 1, held, 0.0) * tl.exp((peaks - peak) * sharpness)
         if (min_p > 0) | (top_k > 0):
             masses = _masses(row, floor)
