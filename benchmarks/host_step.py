@@ -46,7 +46,7 @@ class IdleCard(Interpreter):
 
 
 def open_runner(config: EngineConfig, sizes: Allocate) -> Runner:
-    # The products that torch would queue on a card run here, so they are made trivially small.
+    # Copies that torch would queue on a card run here, so they are made trivially small.
     small = {"layers": 1, "width": 2, "head_size": 2, "mlp_width": 2, "vocab_size": 16}
     model = msgspec.structs.replace(read_model_config(SHAPES["Llama-3.1-8B"]), **small)
     place, card, notices = Place(make_plan(model, [Device(0, 1)], 1), 0), IdleCard(), dict[str, bytes]()
@@ -94,7 +94,10 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=300)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    with mock.patch.object(triton.KernelInterface, "__getitem__", lambda *_: lambda *args, **options: None):
+    with (
+        mock.patch.object(triton.KernelInterface, "__getitem__", lambda *_: lambda *args, **options: None),
+        mock.patch("torch.nn.functional.linear", lambda x, weight, bias: x.new_empty(len(x), len(weight))),
+    ):
         core, worker = measure(options.requests, options.steps)
     print(f"A decode step of {options.requests} requests, median of {options.steps}:")
     for name, seconds in (

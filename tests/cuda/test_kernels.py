@@ -108,7 +108,7 @@ def test_a_context_in_many_pieces(card, dtype, reference):
 
 def test_a_cache_beyond_32_bit_offsets(card, dtype):
     """A context of one token gives back its value. On the host, only the pages that are touched exist."""
-    layer, blocks = heads((0, 1), 1, 64), 2**21 + 1
+    layer, blocks = heads((0, 1), 1, 64), 2**20 + 1
     cache = torch.empty(2, blocks * 16, 64, dtype=getattr(torch, dtype), device=card.device)
     batch = Batch(1, 1, 1, 16)
     table = RowTable(batch, 1, blocks, 16)

@@ -1,9 +1,11 @@
-"""Real worker processes, which share one card."""
+"""Real worker processes. They share one card, unless a layout is for NCCL."""
 
+import os
 from contextlib import closing
 
 import psutil
 import pytest
+import torch
 from rigs import GPT2, LLAMA, TOLERANCE, by_request, dummy_config, prompts, scored, worst_error
 
 from yoke.bench.bare import BareEngine
@@ -11,10 +13,16 @@ from yoke.bench.bare import BareEngine
 pytestmark = pytest.mark.triton
 
 
-@pytest.mark.parametrize(("tp", "pp"), [(3, 1), (1, 2)])
-def test_several_ranks(tmp_path, dtype, tp, pp):
-    """Of three ranks, one has no heads and none of the MLP."""
-    layout = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp, "node_devices": tp * pp}
+LAYOUTS = {
+    "tp3": {"tensor_parallel_size": 3, "node_devices": 3},  # one rank has no heads, and none of the MLP
+    "pp2": {"pipeline_parallel_size": 2, "node_devices": 2},
+}
+if os.environ.get("YOKE_TEST_GPU") and torch.cuda.device_count() > 1:
+    LAYOUTS |= {"tp2-nccl": {"tensor_parallel_size": 2}, "pp2-nccl": {"pipeline_parallel_size": 2}}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_several_ranks(tmp_path, dtype, layout):
     config = dummy_config(tmp_path, LLAMA, dtype=dtype, distributed_executor_backend="mp", **layout)
     requests = scored(prompts(4, 1))
     with closing(BareEngine(config)) as engine:

@@ -14,12 +14,13 @@ _GREEDY_BELOW = 1e-5  # as in vLLM; it also keeps 1 / temperature finite
 
 
 class Row:
-    __slots__ = ("block_count", "penalized", "prompt_length", "room", "sampler", "tokens")
+    __slots__ = ("block_count", "penalized", "prompt_length", "room", "sampler", "stand_in", "tokens")
 
     def __init__(self, admission: Admission) -> None:
         sampler = self.sampler = admission.sampler
         self.tokens = array("q", admission.tokens)
         self.prompt_length = admission.prompt_length
+        self.stand_in = stand_in(admission.row)
         self.block_count = 0
         self.room = 0  # positions that its blocks hold, within the context
         self.penalized = bool(
@@ -112,8 +113,8 @@ class RowTable:
     def expect(self, chunks: Sequence[Chunk]) -> list[Row]:
         """Give each chunk's row a stand-in for the token that is being drawn."""
         rows = [self._rows[chunk.row] for chunk in chunks]
-        for row, chunk in zip(rows, chunks, strict=True):
-            row.tokens.append(stand_in(chunk.row))
+        for row in rows:
+            row.tokens.append(row.stand_in)
         return rows
 
     def _add_blocks(self, row: Row, chunk: Chunk) -> None:
