@@ -17,9 +17,9 @@ import msgspec
 import torch
 import triton
 
+from yoke.backends.collectives import open_collectives
 from yoke.backends.cuda.backend import CudaBackend
 from yoke.backends.cuda.card import Interpreter, Output
-from yoke.backends.cuda.collectives import open_collectives
 from yoke.backends.network import Rendezvous
 from yoke.cluster.plan import Device, make_plan
 from yoke.config import EngineConfig
