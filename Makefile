@@ -13,7 +13,8 @@ serve: $(VENV)/.serve
 	exec $(BIN)/yoke serve "$(MODEL)" $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 -m "not deadline" --dist loadfile
+	$(BIN)/pytest -m deadline
 
 # It installs nothing, and runs on the torch and Triton that PYTHON has. docs/cuda.md lists what it needs.
 test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from yoke.backends.collectives import Staged
 from yoke.backends.cuda.backend import CudaBackend
-from yoke.backends.network import Network
 from yoke.backends.reference import ReferenceBackend
 from yoke.cluster.plan import Device, make_plan
 from yoke.config import EngineConfig
@@ -57,9 +56,10 @@ def prompts(*lengths):
 def open_backend(config, model, card):
     """One rank with the whole model. With no card, the reference back end."""
     place = Place(make_plan(model, [Device(0, 1)], 1), 0)
+    alone = Staged(place, None, "")
     if card is None:
-        return ReferenceBackend(model, place, Network()), place
-    return CudaBackend(config, model, place, card, Staged(place, None, "")), place
+        return ReferenceBackend(model, place, alone), place
+    return CudaBackend(config, model, place, card, alone), place
 
 
 class Rig:

@@ -25,6 +25,7 @@ def is_healthy(server):
     return server.call("/health")[0] == 200
 
 
+@pytest.mark.deadline
 @pytest.mark.parametrize("tp", [1, 2])
 def test_streams_go_on_unchanged_after_a_kill_and_a_freeze(tp):
     with serving(SMOL, "-tp", tp) as server:

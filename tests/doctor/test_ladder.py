@@ -55,7 +55,7 @@ def rungs(server):
     ],
 )
 def test_the_ladder_goes_as_far_as_it_must(start, fault, cure, cause, taken):
-    timeout = ("--worker-timeout", 4) if fault == "hang" else ()
+    timeout = ("--worker-timeout", 3) if fault == "hang" else ()
     with start(2, *timeout, fault=fault, cure=cure) as server:
         assert rungs(server) == [(cause, rung) for rung in taken]
 

@@ -14,7 +14,7 @@ from yoke.shard import Place, Plan, Span
 
 pytestmark = pytest.mark.triton
 
-PLAN = Plan([None] * 6, [0] * 6, [Span(0, 3), Span(3, 4), Span(4, 6)])
+PLAN = Plan([None] * 6, [0] * 6, [None] * 6, [Span(0, 3), Span(3, 4), Span(4, 6)])
 
 
 def connect_gloo(rendezvous, name, ranks, rank, device):

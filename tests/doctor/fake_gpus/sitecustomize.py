@@ -39,6 +39,10 @@ pynvml.nvmlDeviceGetMemoryInfo = lambda handle: SimpleNamespace(free=2**30, tota
 pynvml.nvmlSystemGetCudaDriverVersion = lambda: 11020 if FAULT == "old-driver" else 13000
 
 
+def cured():
+    return CURE is not None and all(name in os.environ for name in CURE)
+
+
 def cuda_init():
     visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
     if "GPU-1" in visible and (FAULT == "dead-card" or (FAULT == "spoiler" and len(visible) > 1)):
@@ -52,7 +56,6 @@ def fake_torch():
     torch.cuda.init, torch.cuda.set_device = cuda_init, lambda index: None
     if FAULT != "cpu-build":
         torch.version.cuda = "13.0"
-    cured = CURE is not None and all(name in os.environ for name in CURE)
     capturing = []
 
     class Graph(list):
@@ -77,7 +80,7 @@ def fake_torch():
             self._allgather_base = self._gloo._allgather_base
 
         def eager_connect_single_device(self, device):
-            if FAULT in ERRORS and not cured:
+            if FAULT in ERRORS and not cured():
                 raise RuntimeError(ERRORS[FAULT])
 
         def allreduce(self, tensors, options):
@@ -85,10 +88,10 @@ def fake_torch():
                 raise RuntimeError("NCCL error: invalid usage")
             if capturing:
                 return capturing[0].append(lambda: self._gloo.allreduce(tensors, options).wait())
-            while FAULT == "hang" and not cured:
+            while FAULT == "hang" and not cured():
                 sum(range(10_000))  # as a card's wait does, it keeps the processor busy
                 time.sleep(0.001)
-            return None if FAULT == "wrong" and not cured else self._gloo.allreduce(tensors, options)
+            return None if FAULT == "wrong" and not cured() else self._gloo.allreduce(tensors, options)
 
     torch.cuda.CUDAGraph, torch.cuda.graph = Graph, capture
     c10d.is_nccl_available, c10d.ProcessGroupNCCL = lambda: True, Nccl
