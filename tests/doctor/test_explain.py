@@ -171,6 +171,26 @@ def test_yoke_s_own_verdict_is_taken(form):
     assert cause_of(NO_SEGMENT + "Cause: pinned-memory-limit") == "pinned-memory-limit"
 
 
+@pytest.mark.parametrize(
+    ("name", "log"),
+    [
+        ("wsl-multi-gpu-init", "cudaGetDeviceCount returned 2\n-> out of memory"),
+        ("too-few-gpus", "AssertionError: set tensor_parallel_size to less than max local gpu count"),
+        ("gpu-memory-busy", "CUDA error: all CUDA-capable devices are busy or unavailable"),
+        ("gpu-hardware-fault", "devices are busy or unavailable\nNVRM: [NV_ERR_RESET_REQUIRED]"),
+        ("nccl-cumem-host", "Segmentation fault\n#2 in ncclCuMemHostEnable ()"),
+        ("pinned-memory-limit", "include/shm.h:40 NCCL WARN Cuda failure 'invalid argument'"),
+        ("nvls-bind-failed", "nvls.cc:9 NCCL WARN Cuda failure 1\n" + P2P + "ncclUnhandledCudaError"),
+        (None, "nvls.cc:9 NCCL WARN Cuda failure 1\n" + P2P + SERVED),
+        ("wrong-interface", "Using eth0:172.17.0.5<0>\nNo interface found in the same subnet as remote"),
+        ("ib-fabric-error", "Failed to modify QP to RTR: No such device"),
+        ("ib-memlock", "fi_mr_reg failed: Cannot allocate memory"),
+    ],
+)
+def test_other_wordings_of_a_cause_are_known(name, log):
+    assert cause_of(log) == name
+
+
 def test_an_error_says_more_than_the_crash_that_follows_it():
     assert cause_of(ILLEGAL + "yoke: error: Worker 0 died.\nCause: worker-crashed") == "kernel-illegal-access"
 

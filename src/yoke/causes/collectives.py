@@ -20,7 +20,7 @@ CAUSES = (
         id="pinned-memory-limit",
         signs=(
             sure(*_NO_SEGMENT, given=_CUDA_REFUSED),
-            sure("shmutils.cc:# NCCL WARN Cuda failure", "Failed to CUDA host alloc"),
+            sure("{shmutils.cc|include/shm.h}:# NCCL WARN Cuda failure", "Failed to CUDA host alloc"),
             sure("{cudaHostAlloc|cudaHostRegister|cudaMallocHost} ... out of memory"),
             sure("CUDA error: out of memory", given=_PINNING),
             sure("Cuda failure {|2} out of memory", given=WSL),
@@ -103,6 +103,7 @@ CAUSES = (
                 "shm.cc:# NCCL WARN Cuda failure", "{cuMemHostAlloc|ncclCuMemHostAlloc} ... fail", unless=WSL
             ),
             hint("peer access is not supported between these two devices", until=RAN),
+            likely("{ncclCuMemHostEnable|ncclCuMemHostAlloc}", given=("{Segmentation fault|SIGSEGV}",)),
         ),
         explanation="From version 2.24 on, NCCL shares host buffers in a way that some drivers refuse on "
         "cards with no peer access.",
@@ -120,6 +121,8 @@ CAUSES = (
             ),
             likely("nvls.cc:# -> #", until=CONNECTED),
             hint("NVLS Bind mem ... size #" + END),
+            # Other ranks and communicators may still report that they have connected.
+            hint("nvls.cc:# NCCL WARN Cuda failure", given=_CUDA_REFUSED, until=RAN),
         ),
         explanation="NCCL could not set up multicast on the NVSwitch, which is left in a bad state, most "
         "often by a restart of Fabric Manager with no reset of the cards.",

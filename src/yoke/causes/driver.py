@@ -119,7 +119,10 @@ CAUSES = (
     Cause(
         id="wsl-multi-gpu-init",
         signs=(
-            sure("cudaGetDeviceCount ... Error 2: out of memory"),
+            sure(
+                "cudaGetDeviceCount ... Error 2: out of memory",
+                "cudaGetDeviceCount returned 2 -> out of memory",
+            ),
             sure(
                 "{cuInit|cudaGetDeviceCount} ... {out of memory|OUT_OF_MEMORY|returned 2}",
                 "failed to initialize CUDA: out of memory",
@@ -182,6 +185,7 @@ CAUSES = (
                 "fallen off the bus",
                 "GPU is lost",
                 "GPU requires reset",
+                "{NV_ERR_RESET_REQUIRED|NVMLError_ResetRequired}",
                 "Xid {48|74|79|94|95|119|145|149}",
                 "Xid (PCI: ... ): {48|64|74|79|94|95|119|120|140},",
                 "Xid (PCI: ... Fatal XC",
@@ -210,7 +214,7 @@ CAUSES = (
                 "device >= 0 && device < num_gpus",
                 "must be less than or equal to the number of visible devices",
                 "Invalid device id",
-                "is less than {|than} max local gpu count",
+                "less than {|than} max local gpu count",
                 "Not enough GPUs",
                 "Attempting to deserialize object on CUDA device # but torch.cuda.device_count() is",
                 "Invalid number of GPUs: # requested",

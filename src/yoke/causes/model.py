@@ -128,7 +128,6 @@ CAUSES = (
                 "Free memory on device ... less than desired",
                 "memory capacity is unbalanced",
                 "Error in memory profiling. Initial free memory",
-                "{is|are} busy or unavailable",
                 until=RAN,
             ),
             likely(
@@ -137,6 +136,8 @@ CAUSES = (
                 unless=(*LOADED, *_LOADING),
             ),
             hint("Cuda failure {|2} out of memory", unless=LOADED),
+            # A card that needs a reset gives the same answer.
+            likely("{is|are} busy or unavailable", until=RAN),
         ),
         explanation="Another process already holds much of the card's memory, often a worker of an earlier "
         "run.",

@@ -96,6 +96,7 @@ CAUSES = (
             sure(*_NCCL_CONNECT, given=_LOCAL_INTERFACE, until=CONNECTED),
             sure("gloo ... {connect|remote=} [172.17."),
             likely("Connect: Connect to ... Network is unreachable", until=CONNECTED),
+            likely("No interface found in the same subnet", given=_LOCAL_INTERFACE, until=CONNECTED),
         ),
         explanation="A rank offered the others an address that only its own host can reach, such as "
         "loopback or Docker's bridge.",
@@ -141,6 +142,7 @@ CAUSES = (
             sure(
                 "{ibv_reg_mr|ibv_reg_dmabuf_mr|ibv_create_qp|ibv_create_cq} ... Cannot allocate memory",
                 "Call to {ibv_reg_mr|ibv_reg_mr_iova2|ibv_create_qp|ibv_create_cq} failed",
+                "fi_mr_reg ... Cannot allocate memory",
             ),
             hint("RLIMIT_MEMLOCK is # bytes", given=FAILED, until=RAN),
         ),
@@ -156,6 +158,7 @@ CAUSES = (
             sure(
                 "Got completion ... {error|status=} {12|IBV_WC_RETRY_EXC_ERR}",
                 "ibv_modify_qp failed",
+                "Failed to modify QP",
                 "transport retry counter exceeded",
             ),
             likely("NET/IB : Got {completion|CQE with error}", "IBV_WC_RETRY_EXC_ERR"),
