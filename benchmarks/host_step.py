@@ -64,7 +64,7 @@ def measure(requests: int, steps: int) -> tuple[list[float], list[float]]:
     context = 2 * (256 + steps)
     sizes = Allocate(requests * -(-context // config.block_size), context)
     runner, scheduler = open_runner(config, sizes), Scheduler(config)
-    scheduler.begin(sizes.blocks, 1)
+    scheduler.begin(sizes.blocks, 1, config.max_num_batched_tokens)
     for index in range(requests):
         prompt = random.choices(range(16), k=random.randrange(192, 256))
         scheduler.add(Add(index, prompt, context - len(prompt), Sampler(seed=index, top_p=0.9)))

@@ -74,7 +74,7 @@ class Rig:
     def generate(self, requests, max_tokens, depth=2):
         """Each request's updates, with `depth` steps launched before the first of them is finished."""
         scheduler, flights = Scheduler(self._config), deque()
-        scheduler.begin(self._config.num_gpu_blocks_override, 1)
+        scheduler.begin(self._config.num_gpu_blocks_override, 1, self._config.max_num_batched_tokens)
         for index, (prompt, sampler) in enumerate(requests):
             scheduler.add(Add(index, prompt, max_tokens + index, sampler))
         updates = []

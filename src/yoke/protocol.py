@@ -43,7 +43,7 @@ class Load(msgspec.Struct, tag=True):
 
 
 class Probing(msgspec.Struct, tag=True):
-    subject: Literal["collectives", "graphs"]
+    subject: Literal["connecting", "collectives", "graphs"]  # the first is NCCL's own start
 
 
 class Timing(msgspec.Struct):

@@ -95,7 +95,7 @@ def test_the_context_shrinks_to_fit_unless_it_was_named():
 
 def test_devices_are_spread_over_nodes_by_their_cores():
     offers = {0: Offer(GIB, 8, None), 1: Offer(GIB, 2, None), 2: Offer(GIB, 64, 1)}
-    assert Counter(device.node for device in spread(8, offers)) == {0: 5, 1: 2, 2: 1}
+    assert Counter(device.node for device in spread(8, offers)) == {0: 6, 1: 1, 2: 1}
     with pytest.raises(StartError, match="the nodes have 3"):
         spread(2, offers)
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.triton
 
 @pytest.fixture(scope="module")
 def start(tmp_path_factory):
-    folder = save(tmp_path_factory.mktemp("model"), llama(32, 2, 2, 16, 64, layers=1))
+    folder = save(tmp_path_factory.mktemp("model"), llama(32, 2, 2, 16, 64, layers=2))
 
     def start(tp, *args, wait=True, env=None, **setup):
         fakes = {
@@ -58,6 +58,12 @@ def test_the_ladder_goes_as_far_as_it_must(start, fault, cure, cause, taken):
     timeout = ("--worker-timeout", 3) if fault == "hang" else ()
     with start(2, *timeout, fault=fault, cure=cure) as server:
         assert rungs(server) == [(cause, rung) for rung in taken]
+
+
+@pytest.mark.parametrize(("fault", "taken"), [(None, []), ("capture", [("nccl-no-graph-capture", "eager")])])
+def test_a_pipelines_capture_is_proved_too(start, fault, taken):
+    with start(1, "-pp", 2, cards=2, fault=fault) as server:
+        assert rungs(server) == taken
 
 
 def test_wrong_sums_are_caught_and_the_users_variables_are_kept(start):

@@ -172,8 +172,8 @@ CAUSES = (
         ),
         explanation="The installed build has no kernels for this generation of card, or the card lacks the "
         "number format that was asked for.",
-        remedy="On a card older than Ampere, use `--dtype float16`. Otherwise install a torch whose "
-        "`torch.cuda.get_arch_list()` covers the card.",
+        remedy="Yoke needs an Ampere or later card, or `--device cpu`. Otherwise install a torch whose "
+        "`torch.cuda.get_arch_list()` covers the card, or use `--dtype float16` where bfloat16 is lacking.",
         untested=True,
     ),
     Cause(

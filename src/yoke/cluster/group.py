@@ -36,6 +36,7 @@ logger = logging.getLogger(__name__)
 
 Answer = TypeVar("Answer", Proved, Loaded, Ready, StepResult)
 _REMINDER_SECONDS = 20
+_CONNECT_PATIENCE = 8  # loading its kernels can take a healthy NCCL a minute
 
 
 class Group:
@@ -129,7 +130,10 @@ class Group:
                 self._probing[rank] = report.subject
                 # A card that waits in a collective keeps a processor busy, so only a deadline shows it.
                 if len(self._probing) == len(self.plan.shards):
-                    self._watchdog.set_deadline(self.config.worker_timeout * (1 + self.uses_nccl))
+                    patience = (
+                        _CONNECT_PATIENCE if "connecting" in self._probing.values() else 1 + self.uses_nccl
+                    )
+                    self._watchdog.set_deadline(self.config.worker_timeout * patience)
             case Loading():
                 self._bar.update()
             case Proved() | Loaded() | Ready():
@@ -160,6 +164,8 @@ class Group:
         if rank is None and not self._proved and len(self._probing) == len(self.plan.shards):
             if "graphs" in self._probing.values():
                 cause = "nccl-no-graph-capture"
+            elif "connecting" in self._probing.values():
+                cause = "collectives-failed"
             elif len(self._hosts) > 1:
                 cause = "collectives-failed" if self.uses_nccl else "peer-port-blocked"
             elif self.uses_nccl:

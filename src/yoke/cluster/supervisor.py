@@ -14,6 +14,7 @@ from yoke.cluster.plan import Device, make_plan
 from yoke.cluster.roster import Roster, name_nodes
 from yoke.config import EngineConfig
 from yoke.doctor.cards import find_spoiler
+from yoke.doctor.files import check_weight_files
 from yoke.errors import EngineError, StartError, YokeError
 from yoke.model_config import ModelConfig
 from yoke.protocol import Allocate, Failed, Load, Loaded, Ready, StepResult, Timing
@@ -47,6 +48,7 @@ class Supervisor:
         self.timings: list[Timing] = []  # of the first stage's sums, with `measure`
         self._measure = measure
         self._config, self._model, self._hear = config, model, hear
+        self._folder = folder
         self._roster = Roster(config, folder)
         self._strikes: Counter[int] = Counter()
         self._group: Group | None = None
@@ -55,6 +57,8 @@ class Supervisor:
     async def start(self) -> tuple[Group, Allocate]:
         config, roster = self._config, self._roster
         wanted = wanted_context(config, self._model)
+        if config.load_format != "dummy":
+            check_weight_files(self._folder)
         await roster.open()
         if missing := await roster.wait_for(roster.nodes, config.join_timeout):
             raise StartError(

@@ -13,10 +13,10 @@ class Seat:
 
     row: int
     blocks: list[int]
+    unsent: list[int]  # the last of those, which the workers have yet to be told of
     admitted: int  # tokens that the admission carried
     issued: int  # positions whose KV exists, or will once the steps in flight are done
     published: int  # leading blocks that are in the prefix cache
-    blocks_sent: int = 0
     steps: int = 0  # in flight
     draws: int = 0  # tokens that those steps will bring
     leaving: bool = False  # given up, and freed when the last of those steps retires
@@ -33,6 +33,8 @@ class Request:
         self.tokens = list(add.prompt)
         self.prompt_length = len(add.prompt)
         self.limit = self.prompt_length + add.max_tokens
+        # The last token is drawn and never read, unless the request is only a prompt.
+        self.last_read = max(self.limit - 1, self.prompt_length)
         self.cached_tokens: int | None = None  # set at the first admission
         # Collected over the prompt's chunks. None when they are not wanted, or have been delivered.
         self.prompt_scores: list[Score] | None = None if add.sampler.prompt_logprobs is None else []
@@ -53,8 +55,10 @@ class Request:
         """Positions that may come from the prefix cache: those whose logits nobody needs."""
         return len(self.tokens) - 1 if self.prompt_scores is None else len(self.prompt_scores)
 
-    @property
-    def finish(self) -> Finish | None:
-        if len(self.tokens) > self.prompt_length and self.tokens[-1] in self.sampler.stop_tokens:
+    def extend(self, tokens: list[int]) -> Finish | None:
+        """Take drawn tokens. Returns why the request ends with them, if it does."""
+        self.tokens += tokens
+        self.crashes = 0
+        if tokens and tokens[-1] in self.sampler.stop_tokens:
             return "stop"
         return "length" if len(self.tokens) == self.limit else None

@@ -145,7 +145,9 @@ class Scheduler:
         if request.cached_tokens is None:
             request.cached_tokens = cached
         row = self._rows.pop()
-        request.seat = Seat(row, blocks, admitted=len(request.tokens), issued=cached, published=len(hits))
+        request.seat = Seat(
+            row, blocks, blocks[:], admitted=len(request.tokens), issued=cached, published=len(hits)
+        )
         _remove(self.waiting, request)
         bisect.insort(self.running, request, key=_rank)
         flight.admissions.append(Admission(row, request.tokens[:], request.prompt_length, request.sampler))
@@ -167,62 +169,49 @@ class Scheduler:
         seat = request.seat
         if seat is None or seat.leaving:  # preempted earlier in this step
             return False
-        # One stage keeps the token that it draws, and can go on at once. In a pipeline the token comes back
-        # through the core, and requests that decode are spread over the stages to keep each busy.
-        known = len(request.tokens) + (seat.draws if self._stages == 1 else 0)
-        if known == seat.issued + 1 and len(flight.chunks) * self._stages >= len(self.running):
+        start, known = seat.issued, len(request.tokens)
+        if self._stages == 1:  # the worker keeps the token that it draws, and can go on at once
+            known += seat.draws
+        elif known == start + 1 and len(flight.chunks) * self._stages >= len(self.running):
+            return True  # requests that decode are spread over the steps in flight, to keep each stage busy
+        stop = min(known, request.last_read, start + self._budget - flight.tokens)
+        if stop <= start:
             return True
-        # The last token is drawn and never read, unless the request is only a prompt.
-        stop = min(
-            known, max(request.limit - 1, request.prompt_length), seat.issued + self._budget - flight.tokens
-        )
-        if stop <= seat.issued:
-            return True
-        if (missing := self._blocks_for(stop) - len(seat.blocks)) > 0:
-            while (blocks := self.pool.take(missing)) is None:
+        if stop > len(seat.blocks) * self._block_size:
+            while (blocks := self.pool.take(self._blocks_for(stop) - len(seat.blocks))) is None:
                 if not self._preempt() or request.seat is None:
                     return False
             seat.blocks += blocks
+            seat.unsent += blocks
 
-        chunk = Chunk(
-            seat.row,
-            seat.issued,
-            stop,
-            tokens=request.tokens[max(seat.issued, seat.admitted) : stop],
-            blocks=seat.blocks[seat.blocks_sent :],
-            sample=stop == known < request.limit,
-            score_prompt=request.prompt_scores is not None and seat.issued < request.prompt_length - 1,
-        )
-        flight.chunks.append(chunk)
+        tokens = request.tokens[start:stop] if start >= seat.admitted else []
+        sample = stop == known < request.limit
+        score_prompt = request.prompt_scores is not None and start < request.prompt_length - 1
+        flight.chunks.append(Chunk(seat.row, start, stop, tokens, seat.unsent, sample, score_prompt))
         flight.requests.append(request)
-        flight.tokens += stop - seat.issued
-        seat.issued, seat.blocks_sent = stop, len(seat.blocks)
+        flight.tokens += stop - start
+        seat.issued, seat.unsent = stop, []
         seat.steps += 1
-        seat.draws += chunk.sample
+        seat.draws += sample
         return True
 
     def _accept(self, request: Request, seat: Seat, chunk: Chunk, result: StepResult) -> Update | None:
         """Take in what a step computed for a request."""
-        prompt_scores = result.prompt_scores.get(chunk.row, [])
         tokens = [result.tokens[chunk.row]] if chunk.sample else []
-        if NOT_FINITE in tokens or any(math.isnan(score.logprob) for score in prompt_scores):
+        if NOT_FINITE in tokens or (chunk.score_prompt and not _keep_scores(request, chunk, result)):
             error = "The model's logits are NaN or infinite. The checkpoint may be damaged."
             return Update(request.id, [], finish="error", error=error)
 
-        while self._caching and (seat.published + 1) * self._block_size <= chunk.stop:
+        while (seat.published + 1) * self._block_size <= chunk.stop and self._caching:
             self.pool.publish(seat.blocks[seat.published], request.key(seat.published, self._block_size))
             seat.published += 1
-        if request.prompt_scores is not None and chunk.score_prompt:
-            request.prompt_scores[chunk.start : chunk.stop] = prompt_scores
-        if not chunk.sample and chunk.stop < request.limit:
+        if not tokens and chunk.stop < request.limit:
             return None
 
-        request.tokens += tokens
-        request.crashes = 0
-        prompt_scores_due, request.prompt_scores = request.prompt_scores, None
+        prompt_scores, request.prompt_scores = request.prompt_scores, None
         scores = [result.scores[chunk.row]] if chunk.row in result.scores else None
         return Update(
-            request.id, tokens, scores, prompt_scores_due, request.cached_tokens or 0, request.finish
+            request.id, tokens, scores, prompt_scores, request.cached_tokens or 0, request.extend(tokens)
         )
 
     def _preempt(self) -> bool:
@@ -251,6 +240,13 @@ class Scheduler:
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_size)
+
+
+def _keep_scores(request: Request, chunk: Chunk, result: StepResult) -> bool:
+    """False if they are not finite."""
+    assert request.prompt_scores is not None
+    scores = request.prompt_scores[chunk.start : chunk.stop] = result.prompt_scores[chunk.row]
+    return not any(math.isnan(score.logprob) for score in scores)
 
 
 def _remove(queue: list[Request], request: Request) -> None:

@@ -1,6 +1,7 @@
 """Finds the GPUs through NVML. CUDA itself is touched only in child processes."""
 
 import asyncio
+import contextlib
 import os
 import sys
 from collections.abc import Sequence
@@ -75,6 +76,8 @@ def _card(entry: str) -> Card:
         )
     if handle is None:
         raise StartError(f"CUDA_VISIBLE_DEVICES names {entry!r}, which is no card here.", "too-few-gpus")
+    if not entry.startswith("MIG-"):
+        handle = _first_slice(handle)
     try:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
         free, total = memory.free, memory.total
@@ -83,6 +86,16 @@ def _card(entry: str) -> Card:
             raise
         free = total = free_memory()  # the card has no memory of its own, and uses the host's
     return Card(pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetUUID(handle), free, total)
+
+
+def _first_slice(handle: object) -> object:
+    """Of a card that MIG has divided, CUDA uses the first slice that this process may see."""
+    with contextlib.suppress(pynvml.NVMLError_NotSupported):
+        if pynvml.nvmlDeviceGetMigMode(handle)[0]:
+            for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+                with contextlib.suppress(pynvml.NVMLError_NotFound, pynvml.NVMLError_NoPermission):
+                    return pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
+    return handle
 
 
 async def find_spoiler(cards: Sequence[Card]) -> str:

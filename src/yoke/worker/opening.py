@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from yoke.backends.base import Backend
@@ -14,6 +15,7 @@ from yoke.worker import proof
 from yoke.worker.link import Link
 
 _FEW_ROWS = 8  # hosts treat all sizes alike, so a few rows prove as much as many
+_PINNED_BYTES = 4 << 20
 _CPU = torch.device("cpu")
 
 
@@ -56,19 +58,23 @@ class Opening:
         load, staged = self._load, STAGED in self._load.workarounds
         index = start_card(self._station, load.workarounds)
 
+        from yoke.backends.cuda import rowwise
         from yoke.backends.cuda.backend import CudaBackend
         from yoke.backends.cuda.card import open_card
 
         card = open_card(index, pinned=not staged)
-        torch.ones(1, device=card.device).add(1).item()  # a build of torch may have no code for this card
-        self._link.send(Probing("collectives"))
+        # Either of torch and Triton may make code that this card, or this driver, cannot run.
+        rowwise.activate(torch.ones(1, 16, dtype=torch.float16, device=card.device), "silu", False).cpu()
         nccl = not staged and len(load.plan.shards) > 1
+        self._link.send(Probing("connecting" if nccl else "collectives"))
         if nccl:
             check_one_nccl()
-        collectives = open_collectives(
-            self._place, card.device, staged, self._rendezvous, self._station.address
-        )
+        address = self._station.address
+        collectives = open_collectives(self._place, card.device, staged, self._rendezvous, address)
+        self._link.send(Probing("collectives"))
         config = replace(load.config, enforce_eager=load.config.enforce_eager or EAGER in load.workarounds)
+        # Steps pin some memory too, and NCCL must leave room for it.
+        card.download(card.upload(np.zeros(_PINNED_BYTES, np.uint8)))
         self._prove(collectives, card.device, graphs=nccl and not config.enforce_eager)
         return CudaBackend(config, load.model, self._place, card, collectives)
 
@@ -76,7 +82,7 @@ class Opening:
         trial, several = proof.Proof(collectives, self._place, device), len(self._place.stage) > 1
         if len(self._load.plan.shards) > 1:
             trial.check_values(self._rows)
-        if graphs and several:
+        if graphs:
             self._link.send(Probing("graphs"))
             trial.check_capture()
         self._link.send(Proved(trial.time_sums() if self._load.measure and several else []))

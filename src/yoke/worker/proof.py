@@ -40,13 +40,20 @@ class Proof:
             collectives.send(self._pattern(place.rank, rows))
 
     def check_capture(self) -> None:
-        """A graph must hold a sum, and give it again on new values."""
-        total, graph = torch.zeros(1, WIDTH, device=self._device), torch.cuda.CUDAGraph()
+        """A graph must hold a step's collectives, and repeat them on new values."""
+        collectives, place, graph = self._collectives, self._place, torch.cuda.CUDAGraph()
+        incoming, total, outgoing = torch.zeros(3, 1, WIDTH, device=self._device)
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            self._collectives.all_reduce(total)
-        total.copy_(self._pattern(self._place.rank, 1))
+            if place.before:
+                collectives.receive(incoming)
+            collectives.all_reduce(total)
+            if place.after:
+                collectives.send(outgoing)
+        total[:] = outgoing[:] = self._pattern(place.rank, 1)
         graph.replay()
         self._expect("replayed sum", total, self._total(1))
+        if place.before:
+            self._expect("replayed hand-over", incoming, self._pattern(place.before.start, 1))
 
     def time_sums(self) -> list[Timing]:
         timings = []

@@ -34,6 +34,7 @@ pynvml.nvmlInit, pynvml.nvmlShutdown = nvml_init, lambda: None
 pynvml.nvmlDeviceGetCount = lambda: SETUP["cards"]
 pynvml.nvmlDeviceGetHandleByIndex = lambda index: index + 1
 pynvml.nvmlDeviceGetUUID = lambda handle: f"GPU-{handle - 1}"
+pynvml.nvmlDeviceGetMigMode = lambda handle: [0, 0]
 pynvml.nvmlDeviceGetName = lambda handle: "Fake"
 pynvml.nvmlDeviceGetMemoryInfo = lambda handle: SimpleNamespace(free=2**30, total=2**30)
 pynvml.nvmlSystemGetCudaDriverVersion = lambda: 11020 if FAULT == "old-driver" else 13000
@@ -69,6 +70,17 @@ def fake_torch():
         yield
         capturing.pop()
 
+    def capturable(collective):
+        def call(*arguments):
+            if not capturing:
+                return collective(*arguments)
+            if FAULT == "capture":
+                raise RuntimeError("NCCL error: invalid usage")
+            capturing[0].append(lambda: collective(*arguments).wait())
+            return SimpleNamespace(wait=lambda: None)
+
+        return call
+
     class Nccl:
         Options = SimpleNamespace
 
@@ -76,7 +88,8 @@ def fake_torch():
             options = c10d.ProcessGroupGloo._Options()
             options._devices = [c10d.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
             self._gloo = c10d.ProcessGroupGloo(store, rank, size, options)
-            self.send, self.recv, self.broadcast = self._gloo.send, self._gloo.recv, self._gloo.broadcast
+            self.send, self.recv = capturable(self._gloo.send), capturable(self._gloo.recv)
+            self.broadcast = capturable(self._gloo.broadcast)
             self._allgather_base = self._gloo._allgather_base
 
         def eager_connect_single_device(self, device):
@@ -84,14 +97,14 @@ def fake_torch():
                 raise RuntimeError(ERRORS[FAULT])
 
         def allreduce(self, tensors, options):
-            if capturing and FAULT == "capture":
-                raise RuntimeError("NCCL error: invalid usage")
-            if capturing:
-                return capturing[0].append(lambda: self._gloo.allreduce(tensors, options).wait())
             while FAULT == "hang" and not cured():
                 sum(range(10_000))  # as a card's wait does, it keeps the processor busy
                 time.sleep(0.001)
-            return None if FAULT == "wrong" and not cured() else self._gloo.allreduce(tensors, options)
+            return (
+                None
+                if FAULT == "wrong" and not cured()
+                else capturable(self._gloo.allreduce)(tensors, options)
+            )
 
     torch.cuda.CUDAGraph, torch.cuda.graph = Graph, capture
     c10d.is_nccl_available, c10d.ProcessGroupNCCL = lambda: True, Nccl

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from yoke.backends.base import Event, Room
+from yoke.errors import StartError
 from yoke.resources import free_memory
 
 # Triton 3.10 stops fusing multiplies with adds unless it is asked to.
@@ -63,6 +64,7 @@ def open_card(index: int, *, pinned: bool) -> Card:
 
 
 class Gpu(Card):
+    has_bfloat16 = True
     largest_rehearsal = sys.maxsize
 
     def __init__(self, index: int, pinned: bool) -> None:
@@ -72,7 +74,13 @@ class Gpu(Card):
         properties: Any = torch.cuda.get_device_properties(index)
         self.name, self.processors = properties.name, properties.multi_processor_count
         self.shared_bytes = properties.shared_memory_per_block_optin
-        self.has_bfloat16 = properties.major >= 8
+        if properties.major < 8:
+            raise StartError(
+                f"{self.name} is older than Ampere, which the kernels need.", "gpu-arch-unsupported"
+            )
+        if properties.major == 9 and str(torch.version.cuda).startswith("12."):
+            # Triton 3.9 assembles for Hopper with CUDA 13's tool, whose code a driver for 12 refuses.
+            os.environ.setdefault("TRITON_PTXAS_BLACKWELL_PATH", triton.knobs.nvidia.ptxas.path)
         self.overlaps = self._pinned = pinned
         self._pool = torch.cuda.graph_pool_handle()
 
