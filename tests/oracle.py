@@ -7,6 +7,8 @@ import transformers
 
 from yoke import SamplingParams
 
+torch.set_num_threads(1)  # its threads spin, and tests run side by side
+
 SCORED = SamplingParams(max_tokens=24, seed=1, logprobs=0, prompt_logprobs=0, ignore_eos=True)
 
 

@@ -40,7 +40,13 @@ GPT2 = {
     "n_embd": 96,
     "n_head": 2,
 }
-SMALL = {"max_model_len": 256, "block_size": 16, "num_gpu_blocks_override": 64, "max_num_seqs": 8}
+SMALL = {
+    "max_model_len": 256,
+    "block_size": 16,
+    "num_gpu_blocks_override": 64,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 512,
+}
 
 
 def dummy_config(folder, shape, **settings):

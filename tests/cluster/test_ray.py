@@ -81,7 +81,7 @@ def test_gpt2_on_six_devices_of_two_nodes(cluster, caplog):
         LLM(gpt2, tensor_parallel_size=6, distributed_executor_backend="ray") as llm,
     ):
         assert max(mean_errors(llm, gpt2, PROSE)) < 0.11
-    assert "6 devices on 2 nodes" in caplog.text
+    assert "6 devices on 2 node" in caplog.text
 
 
 def test_missing_resources_are_named_at_once(cluster):
@@ -97,7 +97,7 @@ def test_ray_is_used_unasked_and_a_lost_node_loses_no_stream(cluster, checkpoint
     os.sched_setaffinity(0, sorted(own)[:2])  # this host has too few devices
     try:
         with serving(checkpoint("llama-80"), "-tp", 4, "--rejoin-timeout", 2) as server:
-            assert "4 devices on 2 nodes" in server.log
+            assert "4 devices on 2 node" in server.log
             streams = open_streams(server, 300)
             end_family(other)
             texts(streams)

@@ -4,6 +4,7 @@ From there on the nodes are the same as those started by hand, so no step passes
 """
 
 import asyncio
+import contextlib
 import importlib.util
 import logging
 import os
@@ -11,7 +12,6 @@ import secrets
 import socket
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -41,14 +41,14 @@ async def place(config: EngineConfig) -> "Placement | None":
         address = await asyncio.to_thread(_running_cluster)
         if address is None and not asked:
             return None
-        with ThreadPoolExecutor(1) as thread:
-            placing = thread.submit(Placement, config, address)
-            try:
-                return await asyncio.wrap_future(placing)
-            except asyncio.CancelledError:
-                if not placing.cancelled() and placing.exception() is None:  # Ray cannot be interrupted
-                    placing.result().close()
-                raise
+        # A private Ray dies with the thread that starts it. This one lives as long as the event loop.
+        placing = asyncio.get_running_loop().run_in_executor(None, Placement, config, address)
+        try:
+            return await asyncio.shield(placing)
+        except asyncio.CancelledError:
+            with contextlib.suppress(StartError):  # Ray cannot be interrupted, only undone
+                (await placing).close()
+            raise
     except StartError as error:
         if asked:
             raise
@@ -124,7 +124,7 @@ class Placement:
             raise shortage
         homes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
         self._homes = [homes[bundle] for bundle in range(devices)]
-        logger.info("Ray has placed %d devices on %d nodes.", devices, len(set(self._homes)))
+        logger.info("Ray has placed %d devices on %d node(s).", devices, len(set(self._homes)))
 
     def _cards(self, home: str) -> list[Any]:
         """Only a task inside a bundle learns which card Ray has given it."""

@@ -21,6 +21,7 @@ def main() -> None:
     try:
         station = link.receive(Station)
         os.sched_setaffinity(0, station.cpus)  # before any library starts threads or touches memory
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads stall beside a busy server
         gc.disable()  # a start makes little garbage, and collecting takes a tenth of its time
         from yoke.worker.service import serve
 

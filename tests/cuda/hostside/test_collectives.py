@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.distributed import PrefixStore, ProcessGroupGloo
 
-from yoke.backends.cuda import collectives
+from yoke.backends import collectives
 from yoke.backends.network import Rendezvous
 from yoke.shard import Place, Plan, Span
 
