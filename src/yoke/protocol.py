@@ -115,8 +115,8 @@ class Chunk(msgspec.Struct, array_like=True, gc=False):
     stop: int
     # Tokens since the admission, ending at `stop`. Empty when the worker drew the token itself, in a
     # step whose result the core has not seen yet.
-    tokens: list[int]
-    blocks: list[int]  # appended to the row's blocks
+    tokens: tuple[int, ...]  # tuples, since an empty one costs nothing to make
+    blocks: tuple[int, ...]  # appended to the row's blocks
     sample: bool  # draw the token at `stop`
     score_prompt: bool  # score the prompt tokens that these positions predict
 

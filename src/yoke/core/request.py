@@ -13,7 +13,7 @@ class Seat:
 
     row: int
     blocks: list[int]
-    unsent: list[int]  # the last of those, which the workers have yet to be told of
+    unsent: tuple[int, ...]  # the last of those, which the workers have yet to be told of
     admitted: int  # tokens that the admission carried
     issued: int  # positions whose KV exists, or will once the steps in flight are done
     published: int  # leading blocks that are in the prefix cache

@@ -146,7 +146,7 @@ class Scheduler:
             request.cached_tokens = cached
         row = self._rows.pop()
         request.seat = Seat(
-            row, blocks, blocks[:], admitted=len(request.tokens), issued=cached, published=len(hits)
+            row, blocks, tuple(blocks), admitted=len(request.tokens), issued=cached, published=len(hits)
         )
         _remove(self.waiting, request)
         bisect.insort(self.running, request, key=_rank)
@@ -174,7 +174,9 @@ class Scheduler:
             known += seat.draws
         elif known == start + 1 and len(flight.chunks) * self._stages >= len(self.running):
             return True  # requests that decode are spread over the steps in flight, to keep each stage busy
-        stop = min(known, request.last_read, start + self._budget - flight.tokens)
+        stop = known if known < request.last_read else request.last_read
+        if stop - start > 1:  # there is always budget for one token
+            stop = min(stop, start + self._budget - flight.tokens)
         if stop <= start:
             return True
         if stop > len(seat.blocks) * self._block_size:
@@ -182,15 +184,15 @@ class Scheduler:
                 if not self._preempt() or request.seat is None:
                     return False
             seat.blocks += blocks
-            seat.unsent += blocks
+            seat.unsent += tuple(blocks)
 
-        tokens = request.tokens[start:stop] if start >= seat.admitted else []
+        tokens = tuple(request.tokens[start:stop]) if seat.admitted <= start < len(request.tokens) else ()
         sample = stop == known < request.limit
         score_prompt = request.prompt_scores is not None and start < request.prompt_length - 1
         flight.chunks.append(Chunk(seat.row, start, stop, tokens, seat.unsent, sample, score_prompt))
         flight.requests.append(request)
         flight.tokens += stop - start
-        seat.issued, seat.unsent = stop, []
+        seat.issued, seat.unsent = stop, ()
         seat.steps += 1
         seat.draws += sample
         return True

@@ -64,7 +64,9 @@ class RowTable:
     def fill_batch(self, chunks: Sequence[Chunk]) -> None:
         batch, rows = self._batch, self._rows
         batch.new_blocks.clear()
-        tokens, positions, starts = array("q"), array("q"), array("q", [0])
+        tokens: list[int] = []
+        positions: list[int] = []
+        starts = [0]
         for chunk in chunks:
             row, start, stop = rows[chunk.row], chunk.start, chunk.stop
             if chunk.tokens:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import TypeVar
 
 from yoke.backends.base import Backend, Event
@@ -35,7 +34,7 @@ class Runner:
         config = load.config
         max_blocks = -(-sizes.max_model_len // config.block_size)
         max_tokens = min(config.max_num_batched_tokens, sizes.blocks * config.block_size)
-        batch = Batch(max_tokens, config.max_num_seqs, max_blocks, config.block_size)
+        batch = self._batch = Batch(max_tokens, config.max_num_seqs, max_blocks, config.block_size)
         decoder.allocate(sizes.blocks, config.block_size, sizes.max_model_len)
         backend.capture(decoder, batch)
         self._backend, self._vocab_size = backend, load.model.vocab_size
@@ -55,14 +54,11 @@ class Runner:
         return Launch(result, readers, self._backend.mark())
 
     def _read_out(self, chunks: Sequence[Chunk], result: StepResult) -> Iterator[Callable[[], None]]:
-        drawing, picks = [], []  # the chunks that sample, and the index of each one's last token in the batch
-        ends = accumulate([chunk.stop - chunk.start for chunk in chunks])
-        for chunk, end in zip(chunks, ends, strict=True):
-            if chunk.score_prompt:
-                yield self._score_prompt(chunk, end - chunk.stop, result)
-            if chunk.sample:
-                drawing.append(chunk)
-                picks.append(end - 1)
+        starts = self._batch.starts[: len(chunks) + 1].tolist()
+        for index in [index for index, chunk in enumerate(chunks) if chunk.score_prompt]:
+            yield self._score_prompt(chunks[index], starts[index] - chunks[index].start, result)
+        drawing = [chunk for chunk in chunks if chunk.sample]
+        picks = [stop - 1 for chunk, stop in zip(chunks, starts[1:], strict=True) if chunk.sample]
         for some, their_picks in zip(self._slices(drawing), self._slices(picks), strict=True):
             self._backend.project(their_picks)
             yield self._sample(some, result)
