@@ -24,6 +24,8 @@ if "yoke.worker" in sys.orig_argv:
         if kind is Step and (cues / "stall").exists():
             (cues / "stall").unlink(missing_ok=True)
             time.sleep(600)
+        if kind is Step:
+            time.sleep(0.002)  # so that streams are still open when a test strikes, on any machine
         return message
 
     Link.receive = receive_badly
