@@ -4,6 +4,7 @@ import shutil
 import socket
 
 import namespaces
+import psutil
 import pytest
 from checkpoints import random_prompts
 from namespaces import HEAD, inside, ip, two_hosts
@@ -69,6 +70,20 @@ def test_sigterm_to_every_node_drains_the_streams(checkpoint):
         server.process.terminate()
         texts(streams)
         assert server.process.wait(20) == other.wait(20) == 0
+
+
+def test_a_launch_that_fails_on_the_head_leaves_no_worker_on_a_node(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("gpt2-48"), tmp_path / "model")
+    common = ("-n", 2, "-tp", 2, "--master-port", free_port())
+    with (
+        node(checkpoint("gpt2-48"), *common, "-r", 1) as other,
+        serving(folder, *common, env=TOKEN) as server,
+    ):
+        (folder / "model.safetensors").touch()
+        server.workers()[0].kill()
+        assert eventually(lambda: "on 1 of 2 devices" in server.log)
+        server.wait_healthy(60)
+        assert len(psutil.Process(other.pid).children()) == 1
 
 
 def test_nodes_do_not_wait_for_ever(checkpoint):

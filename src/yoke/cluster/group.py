@@ -62,6 +62,8 @@ class Group:
         """Start the workers, and have them try their devices and collectives."""
         for node, host in self._hosts.items():
             await host.launch({rank: self.plan.cards[rank] for rank in self.plan.ranks_on(node)}, self._route)
+        if self._stopped:  # one failed meanwhile, and some were started after the rest had been stopped
+            self.stop()
         proved = await self._ask(self._load, Proved, "start and pass the pre-flight")
         self._proved = True
         self._watchdog.set_deadline(None)
@@ -87,11 +89,10 @@ class Group:
         self._watchdog.busy = True
 
     def stop(self) -> None:
-        if not self._stopped:
-            self._stopped = True
-            self._watchdog.stop()
-            for host in self._hosts.values():
-                host.halt()
+        self._stopped = True
+        self._watchdog.stop()
+        for host in self._hosts.values():
+            host.halt()
 
     def _broadcast(self, command: Command) -> None:
         for host in self._hosts.values():
