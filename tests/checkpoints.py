@@ -6,7 +6,6 @@ import tokenizers
 import torch
 import transformers
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 517
 _COMMON = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 0}
 

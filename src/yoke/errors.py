@@ -32,6 +32,10 @@ class CheckpointError(StartError):
     def __init__(self, message: str) -> None:
         super().__init__(message, "model-files-bad")
 
+    @classmethod
+    def unreadable(cls, path: object, error: Exception) -> "CheckpointError":
+        return cls(f"Cannot read {path}: {error}. The file may be incomplete or damaged.")
+
 
 class RequestError(YokeError, ValueError):
     """One request is invalid. `param` names the field at fault."""

@@ -16,6 +16,7 @@ from typing import Literal
 import msgspec
 
 from yoke.config import EngineConfig
+from yoke.errors import YokeError
 from yoke.model_config import ModelConfig
 from yoke.sampling import Sampler, Score
 from yoke.shard import Plan
@@ -96,6 +97,10 @@ class Ready(msgspec.Struct, tag=True):
 class Failed(msgspec.Struct, tag=True):
     message: str
     cause: str | None = None  # its id in `yoke.causes`, if that is known
+
+    @classmethod
+    def of(cls, error: YokeError) -> "Failed":
+        return cls(str(error), error.cause)
 
 
 class Admission(msgspec.Struct, array_like=True):

@@ -7,7 +7,8 @@ import subprocess
 import sys
 
 import pytest
-from checkpoints import SMOL, random_prompts
+from checkpoints import random_prompts
+from folders import SMOL
 from oracle import SCORED, logprobs, mean_errors
 from prose import PROSE
 

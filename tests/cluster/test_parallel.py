@@ -3,7 +3,8 @@
 import queue
 
 import pytest
-from checkpoints import SMOL, random_prompts
+from checkpoints import random_prompts
+from folders import SMOL
 from oracle import mean_errors
 from prose import PROSE
 

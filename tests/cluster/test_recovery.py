@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
-from checkpoints import SMOL
+from folders import SMOL
 from serving import all_end, eventually, serving
 from streams import open_streams, texts
 

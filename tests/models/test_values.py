@@ -1,7 +1,8 @@
 """Logprobs agree with transformers."""
 
 import pytest
-from checkpoints import SHAPES, SMOL, random_prompts
+from checkpoints import SHAPES, random_prompts
+from folders import SMOL
 from oracle import mean_errors
 from prose import PROSE
 

@@ -124,7 +124,7 @@ class Group:
                 assert (report.epoch, report.number) == (self._epoch, self._answered)
                 self._answered += 1
                 self._watchdog.busy = self._answered < self._submitted
-                self._hear(report) if self._ready else self._answers.put_nowait((rank, report))
+                self._pass_on(rank, report)
             case Notice():
                 self._broadcast(report)
             case Probing():
@@ -176,4 +176,10 @@ class Group:
     def _fail(self, rank: int | None, failed: Failed) -> None:
         self.culprit = rank
         self.stop()
-        self._hear(failed) if self._ready else self._answers.put_nowait((0, failed))
+        self._pass_on(0, failed)
+
+    def _pass_on(self, rank: int, report: StepResult | Failed) -> None:
+        if self._ready:
+            self._hear(report)
+        else:
+            self._answers.put_nowait((rank, report))

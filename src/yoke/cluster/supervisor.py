@@ -90,7 +90,7 @@ class Supervisor:
         try:
             await self.start()
         except YokeError as error:
-            failure = Failed(str(error), error.cause)
+            failure = Failed.of(error)
             raise
         finally:
             self.close(failure)

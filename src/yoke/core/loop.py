@@ -58,7 +58,7 @@ class StepLoop:
                 group, sizes = await self._restart(failure)
                 self.health = "ready"
         except YokeError as error:
-            ending = Failed(str(error), error.cause)
+            ending = Failed.of(error)
             raise
         finally:
             self._supervisor.close(ending)
@@ -106,7 +106,7 @@ class StepLoop:
             try:
                 return await self._supervisor.restart()
             except StartError as error:
-                failure = Failed(str(error), error.cause)
+                failure = Failed.of(error)
         raise EngineError(
             f"The workers failed after {self._restarts} restarts in a row without progress, "
             f"which is --max-restarts. The last failure: {failure.message}",

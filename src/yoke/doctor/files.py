@@ -19,7 +19,5 @@ def check_weight_files(folder: Path) -> int:
             ):
                 pass
         except (OSError, safetensors.SafetensorError, zipfile.BadZipFile) as error:
-            raise CheckpointError(
-                f"Cannot read {path}: {error}. The file may be incomplete or damaged."
-            ) from None
+            raise CheckpointError.unreadable(path, error) from None
     return sum(path.stat().st_size for path in files)

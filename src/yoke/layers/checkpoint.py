@@ -88,6 +88,4 @@ def _open(path: Path) -> Iterator[dict[str, Any]]:
             tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
             yield {name: tensor.detach for name, tensor in tensors.items()}
     except (OSError, RuntimeError, pickle.UnpicklingError, safetensors.SafetensorError) as error:
-        raise CheckpointError(
-            f"Cannot read {path}: {error}. The file may be incomplete or damaged."
-        ) from None
+        raise CheckpointError.unreadable(path, error) from None

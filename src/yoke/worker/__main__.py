@@ -27,7 +27,7 @@ def main() -> None:
 
         serve(link, station)
     except YokeError as error:
-        link.send(Failed(str(error), error.cause))
+        link.send(Failed.of(error))
     except Exception as error:
         # torch, CUDA and NCCL report a fault of the machine as a RuntimeError, which the core diagnoses.
         if not isinstance(error, RuntimeError):
