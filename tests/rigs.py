@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from yoke.backends.collectives import Staged
 from yoke.backends.cuda.backend import CudaBackend
-from yoke.backends.reference import ReferenceBackend
+from yoke.backends.reference.backend import ReferenceBackend
 from yoke.cluster.plan import Device, make_plan
 from yoke.config import EngineConfig
 from yoke.core.messages import Add

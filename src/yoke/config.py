@@ -43,6 +43,11 @@ class EngineConfig:
         "auto runs the tuned 16-bit kernels; float16 is for GPUs; float32 runs the plain PyTorch reference",
         choices=("auto", "bfloat16", "float16", "half", "float32", "float"),
     )
+    quantization: str | None = setting(
+        None,
+        "int8 or fp8 quantizes a plain checkpoint as it loads (default: the checkpoint's format)",
+        short="-q",
+    )
     enforce_eager: bool = setting(False, "run a GPU without CUDA graphs")
     max_model_len: int | None = setting(
         None, "most tokens in a prompt and its reply (default: the model's, reduced to fit memory)", minimum=2
@@ -63,6 +68,7 @@ class EngineConfig:
         0.9, "how full a GPU may get; on the CPU, the most of the free memory to use"
     )
     enable_prefix_caching: bool = setting(True, "reuse the KV of prompts that start alike")
+    speculation: bool = setting(True, "draft tokens from the request's own text; it changes no reply")
     seed: int | None = setting(None, "makes the requests that bring no seed repeatable, given their order")
     max_logprobs: int = setting(20, "most alternatives that a request may ask for at a position", minimum=0)
     generation_config: str = setting(

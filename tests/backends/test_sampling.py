@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from yoke.backends import reference
 from yoke.backends.batch import Batch
 from yoke.backends.cpu import sampling
 from yoke.backends.cpu.arena import Arena
 from yoke.backends.cpu.team import Team
+from yoke.backends.reference import sampling as reference
 from yoke.protocol import NOT_FINITE, Admission, Chunk
 from yoke.sampling import Sampler
 from yoke.worker.rows import RowTable

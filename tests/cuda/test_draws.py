@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from yoke.backends import reference
 from yoke.backends.batch import Batch, stand_in
 from yoke.backends.cuda import sampling
+from yoke.backends.reference import sampling as reference
 from yoke.protocol import NOT_FINITE, Admission, Chunk
 from yoke.sampling import Sampler
 from yoke.worker.rows import RowTable

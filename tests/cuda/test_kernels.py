@@ -14,7 +14,7 @@ from yoke.backends.batch import Batch, stand_in
 from yoke.backends.cuda import rowwise
 from yoke.backends.cuda.attention import Attention
 from yoke.backends.cuda.inputs import Inputs
-from yoke.backends.reference import Dense
+from yoke.backends.reference.backend import Dense
 from yoke.layers.rope import rotation_table
 from yoke.model_config import Rope, read_model_config
 from yoke.protocol import NOT_FINITE, Admission, Chunk

@@ -4,13 +4,14 @@ Shapes: T tokens in the step, W the model's width, V the vocabulary, D the head 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
 from yoke.backends.batch import Batch, Draws
+from yoke.backends.weights import Weight
 from yoke.model_config import Activation
 from yoke.resources import free_memory
 from yoke.sampling import Score
@@ -21,6 +22,7 @@ Rows = Any  # a value for each token
 Matrix = Any
 Vector = Any
 Cache = Any
+Experts = Any
 
 Value = TypeVar("Value")
 Later = Callable[[], Value]  # to be called once the event of a later `mark` has happened
@@ -56,6 +58,28 @@ class Heads:
     group: int  # query heads to a KV head in the whole model: query head h reads KV head h // group
     size: int
     window: int | None = None  # most positions that a token sees, its own among them
+    scale: float | None = None  # of the scores; None is size ** -0.5
+    # M-RoPE: how many of RoPE's D / 2 frequencies, in order, turn by each of `Batch.coordinates`.
+    sections: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """An RMS norm of each query head and each key head, before RoPE. The weights are [D]."""
+
+    query: Vector
+    key: Vector
+    eps: float
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A token goes to the `chosen` experts with the highest softmax of the router's logits."""
+
+    experts: int  # in the whole model
+    held: Span  # may be empty
+    chosen: int
+    renormalize: bool  # the chosen experts' weights sum to one
 
 
 class Model(Protocol):
@@ -87,10 +111,15 @@ class Backend(ABC):
     # Weights. The tensors may be views of a mapped file, so a back end copies what it keeps.
 
     @abstractmethod
-    def matrix(
-        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False
-    ) -> Matrix:
+    def matrix(self, weight: Weight, bias: torch.Tensor | None = None, *, gated: bool = False) -> Matrix:
         """`weight` is [outputs, inputs]. If `gated`, its first half is the gates of its second half."""
+
+    def experts(self, routing: Routing, weights: Iterable[tuple[Weight, Weight]]) -> Experts:
+        """For each held expert, a gated matrix and the one that follows it. They are read one at a time.
+
+        All the first matrices have one shape and format, and so have all the second.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def vector(self, values: torch.Tensor) -> Vector:
@@ -102,8 +131,11 @@ class Backend(ABC):
     # Operations. Each works on the tokens of the current batch.
 
     @abstractmethod
-    def embed(self, table: Matrix, vocab: Span, positions: Vector | None) -> Rows:
-        """Start the residual stream. `table` has the rows of `vocab`; `positions` is added if given."""
+    def embed(self, table: Matrix, vocab: Span, positions: Vector | None, scale: float = 1.0) -> Rows:
+        """Start the residual stream: `scale` times a token's row, plus its row of `positions` if given.
+
+        `table` has the rows of `vocab`, in any format. An IMAGE token takes its row of `Batch.features`.
+        """
 
     @abstractmethod
     def norm(self, x: Rows, weight: Vector, bias: Vector | None, eps: float) -> Rows:
@@ -117,8 +149,20 @@ class Backend(ABC):
     def add_linear(self, residual: Rows, x: Rows, matrix: Matrix) -> Rows:
         """The residual stream plus the product. The old stream must not be used again."""
 
+    def add_normed(self, residual: Rows, x: Rows, matrix: Matrix, weight: Vector, eps: float) -> Rows:
+        """As `add_linear`, with an RMS norm of the product, once the ranks have summed it."""
+        raise NotImplementedError
+
+    def add_experts(
+        self, residual: Rows, x: Rows, router: Matrix, experts: Experts, activation: Activation
+    ) -> Rows:
+        """As `add_linear`, of the weighted sum of each token's experts. `router` is whole on every rank."""
+        raise NotImplementedError
+
     @abstractmethod
-    def attention(self, qkv: Rows, heads: Heads, cache: Cache, rotation: Vector | None) -> Rows:
+    def attention(
+        self, qkv: Rows, heads: Heads, cache: Cache, rotation: Vector | None, norms: HeadNorms | None = None
+    ) -> Rows:
         """Store the keys and values, and attend causally.
 
         `qkv` is [T, (queries + 2 kv) D]. `rotation` is RoPE's [positions, D]: cosines, then sines.
@@ -135,6 +179,15 @@ class Backend(ABC):
     @abstractmethod
     def send(self, x: Rows) -> None:
         """Pass the residual stream to the stage after."""
+
+    # Outside a step, for the vision encoder, which is plain PyTorch around its products.
+
+    device = torch.device("cpu")
+    dtype = torch.float32  # of the tensors that `multiply` takes and returns
+
+    def multiply(self, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
+        """x [rows, inputs] times a matrix that is not gated, at once and on this rank alone."""
+        raise NotImplementedError
 
     # Running.
 

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
 
+IMAGE = 2**31 - 1  # in place of a token whose embedding is one of `Batch.features`; in no rank's vocabulary
+
 
 class Batch:
     """Allocated once and refilled for each step, so that a capture can keep the addresses.
@@ -26,6 +28,11 @@ class Batch:
         self.rows: Indices = np.zeros(max_rows, np.int64)
         self.block_table: Indices = np.zeros((max_rows, max_blocks), np.int64)
         self.new_blocks: list[int] = []  # the entries of the flattened table that this step has set
+        # Only for a model that sees images. Each token's time, height and width, by which M-RoPE turns it.
+        self.coordinates: Indices = np.zeros((3, max_tokens), np.int64)
+        # Runs of IMAGE tokens: the first's index, and a tensor [tokens, width] of their embeddings. Only
+        # the rank with the vision encoder has them, and the sum over the vocabulary's shards spreads them.
+        self.features: list[tuple[int, Any]] = []
 
 
 def stand_in(row: int) -> int:

@@ -45,7 +45,7 @@ class Opening:
         return backend
 
     def _reference(self) -> Backend:
-        from yoke.backends.reference import ReferenceBackend
+        from yoke.backends.reference.backend import ReferenceBackend
 
         self._link.send(Probing("collectives"))
         collectives = open_collectives(self._place, _CPU, True, self._rendezvous, self._station.address)

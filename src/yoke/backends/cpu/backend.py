@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from yoke.backends.base import Backend, Heads, Later, Model
+from yoke.backends.base import Backend, HeadNorms, Heads, Later, Model
 from yoke.backends.batch import Batch, Draws, Indices
 from yoke.backends.cpu import attention, product, rowwise, sampling
 from yoke.backends.cpu.arena import Arena, round_up
@@ -18,6 +18,7 @@ from yoke.backends.cpu.tape import Buffer, Jobs, Tape
 from yoke.backends.cpu.team import Team
 from yoke.backends.cpu.trial import Trial
 from yoke.backends.network import Network
+from yoke.backends.weights import Weight, dense
 from yoke.model_config import Activation, ModelConfig
 from yoke.sampling import Score
 from yoke.shard import Place, Span
@@ -55,8 +56,9 @@ class CpuBackend(Backend):
         return Trial(self._place, rows, width, self._common, self._team, self._network)
 
     def matrix(
-        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False
+        self, weight: Weight, bias: torch.Tensor | None = None, *, gated: bool = False
     ) -> PackedMatrix:
+        weight = dense(weight)
         return PackedMatrix(weight, bias, 1 + gated, self._arena, self._team)
 
     def vector(self, values: torch.Tensor) -> Table:
@@ -68,7 +70,7 @@ class CpuBackend(Backend):
     def cache(self, heads: Heads, blocks: int, block_size: int) -> NDArray[np.uint32]:
         return self._arena.zeros((blocks, len(heads.kv), block_size * heads.size), np.uint32)
 
-    def embed(self, table: PackedMatrix, vocab: Span, positions: Table | None) -> Buffer:
+    def embed(self, table: PackedMatrix, vocab: Span, positions: Table | None, scale: float = 1.0) -> Buffer:
         batch = self._batch
         x = self._new_stream()
         with self._peers.summing(self._tape, x, add=False) as part:
@@ -106,7 +108,12 @@ class CpuBackend(Backend):
         return residual
 
     def attention(
-        self, qkv: Buffer, heads: Heads, cache: NDArray[np.uint32], rotation: Table | None
+        self,
+        qkv: Buffer,
+        heads: Heads,
+        cache: NDArray[np.uint32],
+        rotation: Table | None,
+        norms: HeadNorms | None = None,
     ) -> Buffer:
         assert heads.group == self._group and heads.window is None
         return attention.attend(self._tape, self._batch, self._tasks, qkv, heads, cache, rotation)

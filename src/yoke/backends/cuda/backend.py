@@ -15,14 +15,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from yoke.backends.base import Backend, Event, Heads, Later, Model, Room
+from yoke.backends.base import Backend, Event, HeadNorms, Heads, Later, Model, Room
 from yoke.backends.batch import DRAW, Batch, Draws
 from yoke.backends.collectives import Collectives
 from yoke.backends.cuda import rowwise, sampling
 from yoke.backends.cuda.attention import Attention
 from yoke.backends.cuda.card import Card
 from yoke.backends.cuda.inputs import Inputs, Shape
-from yoke.backends.reference import Dense
+from yoke.backends.reference.backend import Dense
+from yoke.backends.weights import Weight, dense
 from yoke.config import EngineConfig
 from yoke.errors import StartError
 from yoke.model_config import Activation, ModelConfig
@@ -79,7 +80,8 @@ class CudaBackend(Backend):
             self._passed += 1
         return self._passed
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Dense:
+    def matrix(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Dense:
+        weight = dense(weight)
         keep = partial(self._keep, dtype=self._dtype)
         return Dense(keep(weight), None if bias is None else keep(bias), gated)
 
@@ -89,7 +91,7 @@ class CudaBackend(Backend):
     def cache(self, heads: Heads, blocks: int, block_size: int) -> Tensor:
         return self._empty(2 * len(heads.kv), blocks * block_size, heads.size)
 
-    def embed(self, table: Dense, vocab: Span, positions: Tensor | None) -> Stream:
+    def embed(self, table: Dense, vocab: Span, positions: Tensor | None, scale: float = 1.0) -> Stream:
         tokens = self._tables.tokens
         x = rowwise.embed(table.weight, vocab.start, tokens, self._drawn)
         self._collectives.all_reduce(x)
@@ -108,7 +110,14 @@ class CudaBackend(Backend):
         self._collectives.all_reduce(y)
         return Stream(residual.settled(), y)
 
-    def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, rotation: Tensor | None) -> Tensor:
+    def attention(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        cache: Tensor,
+        rotation: Tensor | None,
+        norms: HeadNorms | None = None,
+    ) -> Tensor:
         if self._marks_layers:
             self.mark()
         return self._attention(qkv, heads, cache, rotation, self._tables)

@@ -1,22 +1,20 @@
-"""Plain PyTorch in float32: slow, short, and the oracle for the other back ends."""
+"""The operations of the `reference` back end."""
 
 import functools
-import itertools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from yoke.backends.base import Backend, Heads, Later, Model
-from yoke.backends.batch import LARGEST_LOGIT, Batch, Draws, uniform
+from yoke.backends.base import Backend, HeadNorms, Heads, Later, Model
+from yoke.backends.batch import Batch, Draws
 from yoke.backends.collectives import Collectives
+from yoke.backends.reference.sampling import draw, score
+from yoke.backends.weights import Weight, dense
 from yoke.model_config import Activation, ModelConfig
-from yoke.protocol import NOT_FINITE
 from yoke.sampling import Score
 from yoke.shard import Place, Span
 
@@ -46,7 +44,8 @@ class ReferenceBackend(Backend):
     def progress(self) -> int:
         return self._operations
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Dense:
+    def matrix(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Dense:
+        weight = dense(weight)
         return Dense(self.vector(weight), None if bias is None else self.vector(bias), gated)
 
     def vector(self, values: Tensor) -> Tensor:
@@ -55,7 +54,7 @@ class ReferenceBackend(Backend):
     def cache(self, heads: Heads, blocks: int, block_size: int) -> Tensor:
         return torch.empty(blocks * block_size, 2, len(heads.kv), heads.size)
 
-    def embed(self, table: Dense, vocab: Span, positions: Tensor | None) -> Tensor:
+    def embed(self, table: Dense, vocab: Span, positions: Tensor | None, scale: float = 1.0) -> Tensor:
         held = (self._tokens >= vocab.start) & (self._tokens < vocab.stop)
         x = torch.zeros(len(held), table.weight.shape[1])
         x[held] = table.weight[self._tokens[held] - vocab.start]
@@ -80,7 +79,14 @@ class ReferenceBackend(Backend):
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Dense) -> Tensor:
         return residual + self._sum(self.linear(x, matrix))
 
-    def attention(self, qkv: Tensor, heads: Heads, cache: Tensor, rotation: Tensor | None) -> Tensor:
+    def attention(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        cache: Tensor,
+        rotation: Tensor | None,
+        norms: HeadNorms | None = None,
+    ) -> Tensor:
         counts = [len(heads.queries), len(heads.kv), len(heads.kv)]
         q, k, v = qkv.view(len(qkv), sum(counts), heads.size).split(counts, dim=1)
         if rotation is not None:
@@ -153,49 +159,3 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].tensor_split(2, dim=-1)
     first, second = x.tensor_split(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-
-
-def draw(logits: Tensor, setting: Any, draws: Draws) -> int:
-    if not logits.isfinite().all():
-        return NOT_FINITE
-    logits = _adjust(logits.double(), setting, draws)
-    if logits.max() == -math.inf:
-        return NOT_FINITE
-    if setting["temperature"] == 0:
-        return int(logits.argmax())
-
-    weights = ((logits - logits.max()) / setting["temperature"]).exp()
-    weights[weights < setting["min_p"]] = 0
-    if setting["top_k"]:
-        weights[logits < logits.topk(setting["top_k"]).values[-1]] = 0
-    nucleus = setting["top_p"] * weights.sum()
-    for attempt in itertools.count():
-        cumulative = weights.cumsum(0)
-        point = uniform(setting["key"], setting["position"], attempt) * cumulative[-1]
-        token = int(torch.searchsorted(cumulative, point, right=True))
-        weights[weights <= weights[token]] = 0
-        if weights.sum() < nucleus or not weights.any():
-            break
-    return token
-
-
-def _adjust(logits: Tensor, setting: Any, draws: Draws) -> Tensor:
-    biased = slice(setting["bias_start"], setting["bias_stop"])
-    logits.index_add_(
-        0, torch.tensor(draws.bias_tokens[biased]), torch.tensor(draws.bias_values[biased]).double()
-    )
-    history = torch.tensor(draws.history[setting["history_start"] : setting["history_stop"]])
-    seen = (history.bincount(minlength=len(logits)) > 0) & logits.isfinite()
-    counts = history[setting["prompt_length"] :].bincount(minlength=len(logits))
-    penalized = torch.where(
-        logits > 0, logits / setting["repetition_penalty"], logits * setting["repetition_penalty"]
-    )
-    penalized -= setting["frequency_penalty"] * counts + setting["presence_penalty"] * (counts > 0)
-    return torch.where(seen, penalized.clamp(-LARGEST_LOGIT, LARGEST_LOGIT), logits)
-
-
-def score(logits: Tensor, token: int, top: int) -> Score:
-    logprobs = logits.log_softmax(0)
-    best = logprobs.topk(top)
-    rank = int((logits > logits[token]).sum()) + 1
-    return Score(float(logprobs[token]), rank, best.indices.tolist(), best.values.tolist())
