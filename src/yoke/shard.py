@@ -36,6 +36,7 @@ class Shard(msgspec.Struct, frozen=True):
     kv_heads: Span  # those that `heads` read; a neighbour may hold a copy of the first or last
     mlp: Span
     vocab: Span
+    experts: Span = Span(0, 0)  # whole ones, the same in each sparse layer
 
 
 class Plan(msgspec.Struct, frozen=True):
