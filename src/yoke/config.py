@@ -1,11 +1,13 @@
 """The engine's settings. This one table gives the command line its flags and `LLM` its keywords."""
 
+import json
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
 from numbers import Integral, Real
 from types import NoneType
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from yoke.errors import StartError
 
@@ -16,15 +18,23 @@ _KINDS = {
     int: (Integral, "a 64-bit integer"),
     float: (Real, "a number"),
     str: (str, "a string"),
+    dict: (Mapping, "a JSON object"),
 }
 
 
 def setting(
-    default: Any, help: str, *, choices: tuple[str, ...] = (), minimum: int | None = None, short: str = ""
+    default: Any,
+    help: str,
+    *,
+    choices: tuple[str, ...] = (),
+    minimum: int | None = None,
+    short: str = "",
 ) -> Any:
-    return field(
-        default=default, metadata={"help": help, "choices": choices, "minimum": minimum, "short": short}
-    )
+    """A default of `dict` is an empty one."""
+    rules = {"help": help, "choices": choices, "minimum": minimum, "short": short}
+    if default is dict:
+        return field(default_factory=dict, hash=False, metadata=rules)
+    return field(default=default, metadata=rules)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +43,8 @@ class EngineConfig:
 
     model: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "a Hugging Face model id, or a folder")
     revision: str | None = setting(None, "the branch, tag or commit of a hub model")
+    tokenizer: str | None = setting(None, "a hub id or a folder with another tokenizer than the model's")
+    hf_overrides: dict[str, Any] = setting(dict, "values that replace those of the model's config.json")
     download_dir: str | None = setting(None, "where hub models are kept (default: the Hugging Face cache)")
     load_format: str = setting(
         "auto", "dummy makes up the weights, for benchmarks", choices=("auto", "safetensors", "dummy")
@@ -69,12 +81,22 @@ class EngineConfig:
     )
     enable_prefix_caching: bool = setting(True, "reuse the KV of prompts that start alike")
     speculation: bool = setting(True, "draft tokens from the request's own text; it changes no reply")
+    num_speculative_tokens: int = setting(8, "most tokens in a draft", minimum=1)
     seed: int | None = setting(None, "makes the requests that bring no seed repeatable, given their order")
     max_logprobs: int = setting(20, "most alternatives that a request may ask for at a position", minimum=0)
     generation_config: str = setting(
         "auto", "source of sampling defaults: auto (the checkpoint), vllm (neutral values) or a folder"
     )
+    override_generation_config: dict[str, Any] = setting(dict, "sampling defaults that replace the source's")
     chat_template: str | None = setting(None, "a Jinja chat template, or its file (default: the model's)")
+    default_chat_template_kwargs: dict[str, Any] = setting(
+        dict, "variables for the chat template, such as enable_thinking; a request's own come first"
+    )
+    tool_call_parser: str | None = setting(None, "the format of tool calls (default: the chat template's)")
+    reasoning_parser: str | None = setting(None, "the format of reasoning (default: the chat template's)")
+    limit_mm_per_prompt: dict[str, Any] = setting(dict, 'most images in a prompt, such as {"image": 4}')
+    language_model_only: bool = setting(False, "leave out the vision encoder, and refuse images")
+    allow_private_media: bool = setting(False, "fetch image URLs on private and loopback addresses too")
 
     tensor_parallel_size: int = setting(
         1, "devices that share each layer: any number", minimum=1, short="-tp"
@@ -153,11 +175,11 @@ class EngineConfig:
 
 def _checked(entry: Field[Any], value: Any) -> Any:
     """The value as the plain type that the setting declares, since it will cross to the workers."""
-    name, rules, kinds = flag(entry.name), entry.metadata, get_args(entry.type) or (entry.type,)
-    if value is None and NoneType in kinds:
+    name, rules, kind = flag(entry.name), entry.metadata, kind_of(entry)
+    if value is None and NoneType in get_args(entry.type):
         return None
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    family, description = _KINDS[kinds[0]]
+    family, description = _KINDS[kind]
     fits = isinstance(value, family) and isinstance(value, bool) == (family is bool)
     if not fits or (family is Integral and abs(int(value)) >= 2**63):
         raise StartError(f"{name} must be {description}, not {value!r}.")
@@ -165,7 +187,24 @@ def _checked(entry: Field[Any], value: Any) -> Any:
         raise StartError(f"{name} must be one of {', '.join(rules['choices'])}, not {value!r}.")
     if rules["minimum"] is not None and value < rules["minimum"]:
         raise StartError(f"{name} must be an integer of at least {rules['minimum']}, not {value!r}.")
-    return kinds[0](value)
+    return _plain_json(name, dict(value)) if kind is dict else kind(value)
+
+
+def _plain_json(name: str, value: dict[str, Any]) -> Any:
+    def integer(digits: str) -> int:
+        if abs(int(digits)) >= 2**63:
+            raise ValueError(f"{digits} is not a 64-bit integer")
+        return int(digits)
+
+    try:
+        return json.loads(json.dumps(value, allow_nan=False, ensure_ascii=False).encode(), parse_int=integer)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise StartError(f"{name} must hold only what JSON can: {error}.") from None
+
+
+def kind_of(entry: Field[Any]) -> Any:
+    """The type of a setting's value, or of each of its values if it takes several."""
+    return dict if get_origin(entry.type) is dict else (get_args(entry.type) or (entry.type,))[0]
 
 
 def flag(name: str) -> str:

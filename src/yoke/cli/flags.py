@@ -1,11 +1,11 @@
 """Command-line flags from a dataclass of settings, and back."""
 
 import argparse
-from dataclasses import fields
-from types import NoneType
-from typing import Any, TypeVar, get_args, get_origin
+import json
+from dataclasses import MISSING, fields
+from typing import Any, TypeVar, get_origin
 
-from yoke.config import EngineConfig, flag
+from yoke.config import EngineConfig, flag, kind_of
 from yoke.errors import StartError
 
 Settings = TypeVar("Settings")
@@ -18,15 +18,21 @@ def add_flags(parser: argparse.ArgumentParser, title: str, table: Any) -> None:
     group = parser.add_argument_group(title)
     for entry in fields(table):
         rules = entry.metadata
-        kind = next(each for each in get_args(entry.type) or [entry.type] if each is not NoneType)
+        kind = kind_of(entry)
         options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
         if kind is not bool:
             options = {"type": kind, "metavar": _METAVARS.get(kind, entry.name.rpartition("_")[2].upper())}
+        if kind is dict:
+            options = {"type": json.loads, "metavar": "JSON"}
         if rules["choices"]:
             options |= {"choices": rules["choices"], "metavar": None}
         if get_origin(entry.type) is tuple:
             options |= {"nargs": "+", "action": "extend"}
-        help = rules["help"] if entry.default in (None, ()) else f"{rules['help']} (default: {entry.default})"
+        help = (
+            rules["help"]
+            if entry.default in (None, (), MISSING)
+            else f"{rules['help']} (default: {entry.default})"
+        )
         names = filter(None, (flag(entry.name), rules["short"]))
         group.add_argument(*names, default=argparse.SUPPRESS, help=help.replace("%", "%%"), **options)
 
