@@ -1,7 +1,7 @@
 """The operations of the `reference` back end."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from yoke.backends.base import Backend, HeadNorms, Heads, Later, Model
+from yoke.backends.base import Backend, HeadNorms, Heads, Later, Model, Routing
 from yoke.backends.batch import Batch, Draws
 from yoke.backends.collectives import Collectives
 from yoke.backends.reference.sampling import draw, score
@@ -31,6 +31,12 @@ class Dense:
     gated: bool
 
 
+@dataclass(frozen=True)
+class DenseExperts:
+    routing: Routing
+    matrices: list[tuple[Dense, Dense]]
+
+
 class ReferenceBackend(Backend):
     description = "reference (PyTorch, float32)"
     kv_bytes = 4
@@ -45,8 +51,12 @@ class ReferenceBackend(Backend):
         return self._operations
 
     def matrix(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Dense:
-        weight = dense(weight)
-        return Dense(self.vector(weight), None if bias is None else self.vector(bias), gated)
+        return Dense(self.vector(dense(weight)), None if bias is None else self.vector(bias), gated)
+
+    def experts(self, routing: Routing, weights: Iterable[tuple[Weight, Weight]]) -> DenseExperts:
+        return DenseExperts(
+            routing, [(self.matrix(up, gated=True), self.matrix(down)) for up, down in weights]
+        )
 
     def vector(self, values: Tensor) -> Tensor:
         return values.to(torch.float32, copy=True)
@@ -57,7 +67,9 @@ class ReferenceBackend(Backend):
     def embed(self, table: Dense, vocab: Span, positions: Tensor | None, scale: float = 1.0) -> Tensor:
         held = (self._tokens >= vocab.start) & (self._tokens < vocab.stop)
         x = torch.zeros(len(held), table.weight.shape[1])
-        x[held] = table.weight[self._tokens[held] - vocab.start]
+        x[held] = scale * table.weight[self._tokens[held] - vocab.start]
+        for start, features in self._batch.features:
+            x[start : start + len(features)] = features
         x = self._sum(x)
         return x if positions is None else x + positions[self._positions]
 
@@ -79,6 +91,23 @@ class ReferenceBackend(Backend):
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Dense) -> Tensor:
         return residual + self._sum(self.linear(x, matrix))
 
+    def add_normed(self, residual: Tensor, x: Tensor, matrix: Dense, weight: Tensor, eps: float) -> Tensor:
+        return residual + self.norm(self._sum(self.linear(x, matrix)), weight, None, eps)
+
+    def add_experts(
+        self, residual: Tensor, x: Tensor, router: Dense, experts: DenseExperts, activation: Activation
+    ) -> Tensor:
+        routing = experts.routing
+        weights, choices = self.linear(x, router).softmax(dim=1).topk(routing.chosen)
+        if routing.renormalize:
+            weights /= weights.sum(dim=1, keepdim=True)
+        own = torch.zeros_like(residual)
+        for expert, (up, down) in zip(routing.held, experts.matrices, strict=True):
+            tokens, places = torch.where(choices == expert)
+            y = self.linear(self.linear(x[tokens], up, activation), down)
+            own[tokens] += weights[tokens, places, None] * y
+        return residual + self._sum(own)
+
     def attention(
         self,
         qkv: Tensor,
@@ -89,8 +118,10 @@ class ReferenceBackend(Backend):
     ) -> Tensor:
         counts = [len(heads.queries), len(heads.kv), len(heads.kv)]
         q, k, v = qkv.view(len(qkv), sum(counts), heads.size).split(counts, dim=1)
+        if norms:
+            q, k = self.norm(q, norms.query, None, norms.eps), self.norm(k, norms.key, None, norms.eps)
         if rotation is not None:
-            q, k = (_rotate(x, rotation[self._positions]) for x in (q, k))
+            q, k = (_rotate(x, self._angles(rotation, heads.sections)) for x in (q, k))
         kv = torch.stack([k, v], dim=1)
         readers = torch.arange(heads.queries.start, heads.queries.stop) // heads.group - heads.kv.start
         outputs = []
@@ -101,7 +132,9 @@ class ReferenceBackend(Backend):
             keys, values = cache[slots][:, :, readers].permute(1, 2, 0, 3)  # each [heads, context, D]
             distances = positions[:, None] - torch.arange(len(slots))
             visible = (distances >= 0) & (distances < (heads.window or len(slots)))
-            output = functional.scaled_dot_product_attention(q[tokens].transpose(0, 1), keys, values, visible)
+            output = functional.scaled_dot_product_attention(
+                q[tokens].transpose(0, 1), keys, values, visible, scale=heads.scale
+            )
             outputs.append(output.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
@@ -118,6 +151,9 @@ class ReferenceBackend(Backend):
 
     def send(self, x: Tensor) -> None:
         self._collectives.send(x)
+
+    def multiply(self, x: Tensor, matrix: Dense) -> Tensor:
+        return self.linear(x, matrix)
 
     def capture(self, model: Model, batch: Batch) -> None:
         self._model, self._batch = model, batch
@@ -149,6 +185,14 @@ class ReferenceBackend(Backend):
         scored = self._drawn[rows].clip(0).tolist() if tokens is None else tokens
         scores = [score(self._logits[row], token, top) for row, token in zip(rows, scored, strict=True)]
         return lambda: scores
+
+    def _angles(self, rotation: Tensor, sections: tuple[int, ...]) -> Tensor:
+        """Each token's cosines and sines, [T, D]."""
+        if not sections:
+            return rotation[self._positions]
+        coordinates = torch.from_numpy(self._batch.coordinates[:, : len(self._tokens)])
+        axes = torch.repeat_interleave(torch.tensor(sections))  # of each frequency
+        return rotation.gather(0, coordinates[axes.repeat(2)].T)
 
     def _sum(self, own: Tensor) -> Tensor:
         self._collectives.all_reduce(own)

@@ -1,57 +1,20 @@
-"""A checkpoint's config.json, read into the shape that planning and the models need.
-
-It is read directly: transformers' `AutoConfig` imports torch, which costs the front end three
-seconds. The defaults below are those of transformers, and a test holds them to it.
-"""
+"""Reads config.json."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import msgspec
 
+from yoke.config import EngineConfig
 from yoke.errors import CheckpointError, StartError
 from yoke.jsonfile import read_json
-
-Count = Annotated[int, msgspec.Meta(gt=0)]
-Positive = Annotated[float, msgspec.Meta(gt=0)]
-Activation = Literal["silu", "gelu_tanh"]
+from yoke.model_config.shape import ModelConfig
 
 MAX_HEAD_SIZE = 256
 _UNSUPPORTED = "model-unsupported"
 
 
-class Rope(msgspec.Struct, frozen=True):
-    """Rotary position embedding, under the checkpoint's names."""
-
-    rope_theta: Positive
-    rope_type: Literal["default", "linear", "llama3"]
-    factor: Positive = 1.0
-    low_freq_factor: Positive = 1.0
-    high_freq_factor: Positive = 4.0
-    original_max_position_embeddings: Count = 8192
-
-
-class ModelConfig(msgspec.Struct, frozen=True):
-    family: str  # the file in yoke/models
-    vocab_size: Count
-    max_positions: Count
-    layers: Count
-    width: Count
-    heads: Count
-    kv_heads: Count
-    head_size: Count
-    mlp_width: Count
-    norm_eps: float
-    activation: Activation
-    gated_mlp: bool
-    tied_embeddings: bool
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
-    rope: Rope | None = None
-
-
-def read_model_config(folder: Path) -> ModelConfig:
+def read_model_config(folder: Path, settings: EngineConfig | None = None) -> ModelConfig:
     path = folder / "config.json"
     raw = {key: value for key, value in read_json(path).items() if value is not None}
     model_type = str(raw.get("model_type"))
