@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from yoke.frontend.params import SamplingParams as SamplingParams
     from yoke.frontend.prompts import TextPrompt as TextPrompt
     from yoke.frontend.prompts import TokensPrompt as TokensPrompt
+    from yoke.frontend.structured import GuidedDecodingParams as GuidedDecodingParams
+    from yoke.frontend.structured import StructuredOutputsParams as StructuredOutputsParams
 
 from yoke.version import __version__ as __version__
 
@@ -31,6 +33,7 @@ _EXPORTS = {
     "frontend.outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
     "frontend.params": ("RequestOutputKind", "SamplingParams"),
     "frontend.prompts": ("TextPrompt", "TokensPrompt"),
+    "frontend.structured": ("GuidedDecodingParams", "StructuredOutputsParams"),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = list(_HOMES)

@@ -39,10 +39,15 @@ class Choice:
         self.prompt_index = prompt_index
         self.number = number
         self.finish_reason: FinishReason | None = None
+        self.length = 0  # tokens
+        # Times by `time.monotonic`, kept only under an observer.
+        self.arrived = request.arrived
+        self.queued: float | None = None  # seconds, until its first admission
+        self.first_token: float | None = None
+        self.last_token: float | None = None
         self._stop_reason: str | int | None = None
         self._detokenizer = Detokenizer(tokenizer.spelling(params.skip_special_tokens))
         self._stops = StopFilter(params.stop, params.include_stop_str_in_output) if params.stop else None
-        self._length = 0
         self._first = True
         # Not yet read:
         self._pieces: list[str] = []
@@ -59,7 +64,7 @@ class Choice:
         params = self.request.params
         stop_place = len(update.tokens) - 1 if update.finish == "stop" else None
         for place, token in enumerate(update.tokens):
-            self._length += 1
+            self.length += 1
             self._tokens.append(token)
             if update.scores:
                 self._scores.append(update.scores[place])
@@ -95,7 +100,7 @@ class Choice:
 
     def _write(self, text: str) -> None:
         if self._stops:
-            text = self._stops.push(text, armed=self._length > self.request.params.min_tokens)
+            text = self._stops.push(text, armed=self.length > self.request.params.min_tokens)
             if self._stops.found:
                 self.finish_reason, self._stop_reason = "stop", self._stops.found
         self._pieces.append(text)

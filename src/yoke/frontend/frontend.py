@@ -1,10 +1,11 @@
 """Starts the engine, and joins the requests that go into it with the updates that come out."""
 
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import fields, replace
 from difflib import get_close_matches
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 from yoke.config import EngineConfig
 from yoke.core.engine import Engine
@@ -21,6 +22,16 @@ from yoke.log import show_logs
 from yoke.model_config import read_model_config
 
 
+class Observer(Protocol):
+    """Follows every choice, on the thread that applies updates. `now` is by `time.monotonic`."""
+
+    def advanced(self, choice: Choice, new_tokens: int, now: float) -> None:
+        """`length` counts the new tokens, but `first_token` and `last_token` are still as before them."""
+
+    def ended(self, choice: Choice, now: float) -> None:
+        """Called once for each choice. After an error it has no `finish_reason`."""
+
+
 class Frontend:
     """`start`, `apply` and `abort` belong to one thread at a time. The rest is safe in any."""
 
@@ -32,6 +43,7 @@ class Frontend:
         self._model = read_model_config(folder)
         self._open: dict[int, tuple[Generation, Choice]] = {}
         self._started = False
+        self.observer: Observer | None = None
         defaults = read_defaults(folder, config.generation_config)
         self.engine = Engine(config, self._model, folder, deliver)
         try:
@@ -80,27 +92,37 @@ class Frontend:
         self.engine.send([choice.message() for _, choice in added.values()])
 
     def apply(self, updates: list[Update]) -> None:
+        observer, now = self.observer, time.monotonic()
         for update in updates:
             entry = self._open.get(update.request_id)
             if entry is None:  # it was on its way when the choice was aborted
                 continue
             generation, choice = entry
+            length = choice.length
             generation.advance(choice, update)
+            if observer and choice.length > length:
+                observer.advanced(choice, choice.length - length, now)
+                choice.first_token, choice.last_token = choice.first_token or now, now
             if generation.error:
                 self.abort([generation])
             elif choice.finish_reason:
                 del self._open[choice.id]
+                if observer:
+                    observer.ended(choice, now)
                 if not update.finish:  # a stop string, which the core cannot see
                     self.engine.send([Abort(choice.id)])
 
     def abort(self, generations: Iterable[Generation]) -> None:
         """Free whatever the generations still hold in the core. It does nothing to finished ones."""
-        messages: list[Abort] = []
+        aborted: list[Choice] = []
         for generation in generations:
-            messages += [Abort(choice.id) for choice in generation.choices if self._open.pop(choice.id, None)]
+            aborted += [choice for choice in generation.choices if self._open.pop(choice.id, None)]
             generation.end()
-        if messages:
-            self.engine.send(messages)
+        if aborted:
+            self.engine.send([Abort(choice.id) for choice in aborted])
+        if self.observer:
+            for choice in aborted:
+                self.observer.ended(choice, time.monotonic())
 
     def _load_pretrained(self) -> Any:
         return load_pretrained(self._folder, optional=self.config.load_format == "dummy")

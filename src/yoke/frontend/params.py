@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from yoke.errors import RequestError
 from yoke.frontend import checks, limits
+from yoke.frontend.structured import StructuredOutputsParams
 from yoke.frontend.unsupported import refuse_unsupported
 
 _LARGEST_BIAS = 100.0
@@ -57,11 +58,12 @@ class SamplingParams:
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True  # no effect: text is the tokens' own bytes
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
-    # Refused unless empty.
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
-    structured_outputs: Any = None
-    extra_args: dict[str, Any] | None = None
+    truncate_prompt_tokens: int | None = None  # keep only the last so many; -1 is as many as fit
+    structured_outputs: StructuredOutputsParams | None = None  # or a dict of its fields
+    guided_decoding: StructuredOutputsParams | None = None  # its name in older vLLM
+    extra_args: dict[str, Any] | None = None  # refused unless empty
 
     def __post_init__(self) -> None:
         refuse_unsupported(vars(self))
@@ -80,6 +82,22 @@ class SamplingParams:
         self.stop = [] if self.stop is None else _stops(self.stop)
         if self.stop_token_ids is not None:
             self.stop_token_ids = checks.items("stop_token_ids", self.stop_token_ids, limits.MAX_STOP_TOKENS)
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = checks.items("allowed_token_ids", self.allowed_token_ids)
+            if not self.allowed_token_ids:
+                raise RequestError("allowed_token_ids cannot be an empty list.", "allowed_token_ids")
+        if self.bad_words is not None:
+            self.bad_words = _bad_words(self.bad_words)
+        if self.truncate_prompt_tokens not in (None, -1):
+            self.truncate_prompt_tokens = checks.integer(
+                "truncate_prompt_tokens", self.truncate_prompt_tokens, 1
+            )
+        if self.guided_decoding is not None:
+            if self.structured_outputs is not None:
+                raise RequestError("Give structured_outputs or guided_decoding, not both.", "guided_decoding")
+            self.structured_outputs, self.guided_decoding = self.guided_decoding, None
+        if self.structured_outputs is not None:
+            self.structured_outputs = StructuredOutputsParams.read(self.structured_outputs)
         if not isinstance(self.output_kind, RequestOutputKind):
             raise checks.invalid("output_kind", "a RequestOutputKind", self.output_kind)
 
@@ -100,6 +118,14 @@ def _stops(stop: object) -> list[str]:
     if "" in entries:
         raise RequestError("stop cannot hold an empty string.", "stop")
     return [checks.text("stop", entry, limits.MAX_STOP_LENGTH) for entry in entries]
+
+
+def _bad_words(bad_words: object) -> list[str]:
+    entries = checks.items("bad_words", bad_words, limits.MAX_BAD_WORDS)
+    words = [checks.text("bad_words", entry, limits.MAX_BAD_WORD_LENGTH) for entry in entries]
+    if not all(map(str.strip, words)):
+        raise RequestError("bad_words cannot hold a blank string.", "bad_words")
+    return words
 
 
 def _biases(logit_bias: object) -> dict[int, float]:

@@ -1,5 +1,6 @@
 """The one gate to the core: a prompt and its parameters become a request that the core can trust."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,7 @@ class Request:
     eos_tokens: frozenset[int]
     priority: int
     cache_salt: str
+    arrived: float  # by `time.monotonic`
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,15 @@ class Validator:
         priority: object = 0,
         cache_salt: object = "",
         add_special_tokens: bool = True,
+        reasoning_start: str | None = None,
+        reasoning_end: str | None = None,
     ) -> list[Request]:
-        """A request for each prompt. With no `params`, the checkpoint's defaults apply."""
+        """A request for each prompt. With no `params`, the checkpoint's defaults apply.
+
+        With `reasoning_end`, structured output begins after free text that ends with that marker. The reply
+        is inside that text from its first token, unless there is a `reasoning_start` for it to open it with.
+        """
+        arrived = time.monotonic()
         if params is None:
             params = SamplingParams(**self.defaults.sampling)
         if not isinstance(params, SamplingParams):
@@ -69,6 +78,7 @@ class Validator:
                     eos_tokens=eos_tokens,
                     priority=priority,
                     cache_salt=checks.text("cache_salt", salt, limits.MAX_SALT_LENGTH),
+                    arrived=arrived,
                 )
             )
         return requests
