@@ -1,7 +1,9 @@
 """A request's JSON body, and the fields that both kinds of completion share."""
 
+import asyncio
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from typing import Any, TypeVar
 
@@ -17,7 +19,15 @@ from yoke.server.errors import HttpError
 _SAMPLING_FIELDS = {entry.name for entry in fields(SamplingParams)} - {"output_kind", "detokenize"}
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
-Options = TypeVar("Options", bound="CommonOptions")
+# A body up to this size takes about a millisecond to prepare, unless it brings a grammar or an image.
+_INLINE_BYTES = 4096
+# Any field that does has one of these in its name, or hides it by an escape. A false match is harmless.
+_SLOW_FIELD = re.compile(rb"tool|function|format|structur|guided|bad_words|image|\\u00[4-7]")
+# Not the loop's own pool: threads here wait for images, and no running stream may queue behind them.
+_PREPARERS = ThreadPoolExecutor(32, "yoke-prepare")
+
+Options = TypeVar("Options", bound=msgspec.Struct)
+Prepared = TypeVar("Prepared")
 
 
 class StreamOptions(msgspec.Struct):
@@ -48,6 +58,13 @@ async def read_body(request: Request) -> bytes:
     if max(declared, len(body)) > limits.MAX_BODY_BYTES:
         raise HttpError(413, f"The body is larger than the limit of {limits.MAX_BODY_BYTES} bytes.")
     return bytes(body)
+
+
+async def prepare(data: bytes, build: Callable[[dict[str, Any]], Prepared]) -> Prepared:
+    """Parse a body and build on it, in a thread unless that is sure to be quick."""
+    if len(data) <= _INLINE_BYTES and not _SLOW_FIELD.search(data):
+        return build(parse_body(data))
+    return await asyncio.get_running_loop().run_in_executor(_PREPARERS, lambda: build(parse_body(data)))
 
 
 def parse_body(data: bytes) -> dict[str, Any]:

@@ -13,10 +13,11 @@ from yoke.frontend.outputs import LOWEST_LOGPROB, prompt_logprobs
 from yoke.frontend.unsupported import unsupported
 from yoke.sampling import Score
 from yoke.server.body import CommonOptions, read_options, read_params
-from yoke.server.reply import Json, Reply
+from yoke.server.choices import ChoicesReply
+from yoke.server.reply import Json
 
 
-class _Options(CommonOptions, kw_only=True):
+class ChatOptions(CommonOptions, kw_only=True):
     messages: list[Any]
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -29,13 +30,14 @@ class _Options(CommonOptions, kw_only=True):
     reasoning_effort: str | None = None
 
 
-class ChatReply(Reply):
+class ChatReply(ChoicesReply):
+    OPTIONS = ChatOptions
     ID_PREFIX = "chatcmpl"
     WHOLE_OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
     def __init__(self, frontend: Frontend, body: Json, model: str) -> None:
-        options = read_options(body, _Options)
+        options = read_options(body, ChatOptions)
         if options.echo:
             raise unsupported("echo")
         sampling = body | _renamed_params(options, frontend.config.max_logprobs)
@@ -98,7 +100,7 @@ class ChatReply(Reply):
         }
 
 
-def _renamed_params(options: _Options, max_logprobs: int) -> Json:
+def _renamed_params(options: ChatOptions, max_logprobs: int) -> Json:
     """The sampling parameters that chat spells differently, checked under chat's names."""
     checks.integer("top_logprobs", options.top_logprobs, 0, max_logprobs)
     if options.top_logprobs and not options.logprobs:

@@ -12,23 +12,25 @@ from yoke.frontend.outputs import LOWEST_LOGPROB, prompt_logprobs
 from yoke.frontend.prompts import split_prompts
 from yoke.sampling import Score
 from yoke.server.body import CommonOptions, read_options, read_params
-from yoke.server.reply import Json, Reply
+from yoke.server.choices import ChoicesReply
+from yoke.server.reply import Json
 
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
-class _Options(CommonOptions, kw_only=True):
+class CompletionOptions(CommonOptions, kw_only=True):
     prompt: str | list[Any]
     echo: bool = False
     add_special_tokens: bool = True
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
+    OPTIONS = CompletionOptions
     ID_PREFIX = "cmpl"
     WHOLE_OBJECT = CHUNK_OBJECT = "text_completion"
 
     def __init__(self, frontend: Frontend, body: Json, model: str) -> None:
-        options = read_options(body, _Options)
+        options = read_options(body, CompletionOptions)
         prompts = checks.items("prompt", split_prompts(options.prompt), limits.MAX_PROMPTS)
         if not prompts:
             raise RequestError("prompt cannot be an empty list.", "prompt")

@@ -1,4 +1,4 @@
-"""Failures in OpenAI's shape."""
+"""Failures in the shape of the API that was called: Anthropic's, or else OpenAI's."""
 
 import asyncio
 from collections.abc import Mapping
@@ -10,12 +10,19 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from yoke.errors import OverloadedError, RequestError, YokeError
 
 _LINGER_SECONDS = 10
 _TYPES = {401: "AuthenticationError", 500: "InternalServerError"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class HttpError(YokeError):
@@ -25,18 +32,28 @@ class HttpError(YokeError):
         self.param = param
 
 
-def error_body(status: int, message: str, param: str | None = None) -> bytes:
+def error_body(status: int, message: str, param: str | None = None) -> dict[str, Any]:
     kind = _TYPES.get(status) or HTTPStatus(status).name.title().replace("_", "") + "Error"
-    return msgspec.json.encode({"error": {"message": message, "type": kind, "param": param, "code": status}})
+    return {"error": {"message": message, "type": kind, "param": param, "code": status}}
+
+
+def anthropic_error_body(status: int, message: str) -> dict[str, Any]:
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 def error_response(
     status: int, message: str, param: str | None = None, headers: Mapping[str, str] | None = None
-) -> Response:
+) -> ASGIApp:
+    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+        anthropic = "/v1/messages" in scope["path"]
+        body = anthropic_error_body(status, message) if anthropic else error_body(status, message, param)
+        kind = _LingeringResponse if status == 413 else Response
+        await kind(msgspec.json.encode(body), status, headers, "application/json")(scope, receive, send)
+
     if status == 503:
         headers = {"retry-after": "1"}
-    kind = _LingeringResponse if status == 413 else Response
-    return kind(error_body(status, message, param), status, headers, "application/json")
+    return respond
 
 
 class _LingeringResponse(Response):
@@ -53,20 +70,25 @@ class _LingeringResponse(Response):
         await send({"type": "http.response.body"})
 
 
-async def _respond(request: Request, error: Exception) -> Response:
+def describe(error: BaseException) -> tuple[int, str, str | None]:
+    """A failure's status, its message and the field at fault."""
     match error:
         case RequestError():
-            return error_response(400, str(error), error.param)
+            return 400, str(error), error.param
         case HttpError():
-            return error_response(error.status, str(error), error.param)
+            return error.status, str(error), error.param
         case OverloadedError():
-            return error_response(503, str(error))
-        case HTTPException():
-            message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
-            return error_response(error.status_code, message, headers=error.headers)
+            return 503, str(error), None
         case ClientDisconnect():
-            return error_response(400, "The body ended early.")
-    return error_response(500, "An unexpected error occurred. The server's log has the details.")
+            return 400, "The body ended early.", None
+    return 500, "An unexpected error occurred. The server's log has the details.", None
+
+
+async def _respond(request: Request, error: Exception) -> ASGIApp:
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
+        return error_response(error.status_code, message, headers=error.headers)
+    return error_response(*describe(error))
 
 
 # Starlette also logs what only the entry for `Exception` catches.

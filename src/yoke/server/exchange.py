@@ -7,13 +7,12 @@ from starlette.types import Receive, Scope, Send
 
 from yoke.frontend.async_frontend import AsyncFrontend
 from yoke.frontend.generation import Generation
-from yoke.server.errors import HttpError, error_body
-from yoke.server.reply import Reply, event
+from yoke.server.errors import HttpError
+from yoke.server.reply import Reply
 
 KEEP_ALIVE_SECONDS = 5
 
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the tokens back
 ]
@@ -34,7 +33,8 @@ class Exchange:
         helpers = [asyncio.create_task(self._abort_on_disconnect(receive, generation))]
         try:
             if self._reply.stream:
-                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                headers = [(b"content-type", self._reply.STREAM_TYPE), *_STREAM_HEADERS]
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
                 helpers.append(asyncio.create_task(self._keep_alive(send)))
                 await self._stream(generation, send)
             elif body := await self._whole(generation):
@@ -56,6 +56,8 @@ class Exchange:
 
     async def _stream(self, generation: Generation, send: Send) -> None:
         reply, news, done = self._reply, self._news, False
+        if beginning := reply.beginning():
+            await send({"type": "http.response.body", "body": beginning, "more_body": True})
         while not done:
             await news.wait()
             news.clear()
@@ -68,14 +70,16 @@ class Exchange:
                 body = reply.events(generation, deltas)
             if done:
                 body += self._ending(generation)
+            elif not body:
+                continue
             self._silent = False
             # This waits while the socket is full. Tokens gather meanwhile, and leave as one chunk.
             await send({"type": "http.response.body", "body": body, "more_body": not done})
 
     def _ending(self, generation: Generation) -> bytes:
         if generation.error:
-            return event(error_body(self._failure_status(), str(generation.error))) + event(b"[DONE]")
-        return self._reply.usage_event(generation) + event(b"[DONE]")
+            return self._reply.failure(self._failure_status(), str(generation.error))
+        return self._reply.ending(generation)
 
     def _failure_status(self) -> int:
         return 503 if self._frontend.health == "closed" and not self._frontend.engine.failure else 500
@@ -92,4 +96,4 @@ class Exchange:
             self._silent = True
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
             if self._silent:
-                await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+                await send({"type": "http.response.body", "body": self._reply.KEEP_ALIVE, "more_body": True})
