@@ -11,6 +11,9 @@ class Sampler(msgspec.Struct, frozen=True, omit_defaults=True):
     Every token id is inside the model's vocabulary and every number is finite.
     """
 
+    allowed_tokens: frozenset[int] | None = None  # None allows all
+    # A word's last token cannot be drawn where the output ends with the rest of it. None is empty.
+    bad_words: tuple[tuple[int, ...], ...] = ()
     logit_bias: dict[int, float] = {}
     # Stop tokens end the sequence. They cannot be drawn until it has `min_tokens` tokens.
     stop_tokens: frozenset[int] = frozenset()

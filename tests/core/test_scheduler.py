@@ -201,7 +201,7 @@ def test_equal_priorities_go_in_order_of_arrival():
     for token in range(8):
         run.add([token] * 6, 20)
     run.drain()
-    assert run.scheduler.preemptions
+    assert run.scheduler.counters.preemptions
     assert run.finished == list(range(8))
 
 

@@ -46,6 +46,7 @@ class Supervisor:
         self.devices: list[Device] = []  # of the first start
         self.workarounds: dict[str, str] = {}  # each with the cause that it answers
         self.timings: list[Timing] = []  # of the first stage's sums, with `measure`
+        self.workers: tuple[Group, list[Ready]] | None = None  # of the last start that succeeded
         self._measure = measure
         self._config, self._model, self._hear = config, model, hear
         self._folder = folder
@@ -141,7 +142,8 @@ class Supervisor:
             loaded = await group.load()
             _check_all_was_read(loaded)
             sizes = sizes or size_cache(self._config, self._model, measured(plan, loaded))
-            self._describe(plan, sizes, await group.allocate(sizes))
+            self.workers = group, await group.allocate(sizes)
+            self._describe(plan, sizes, self.workers[1])
         except StartError:
             assert self._group
             self._group.stop()

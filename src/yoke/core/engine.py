@@ -9,7 +9,7 @@ from pathlib import Path
 
 from yoke.config import EngineConfig
 from yoke.core.loop import StepLoop
-from yoke.core.messages import Abort, Add, Capacity, Health, Update
+from yoke.core.messages import Abort, Add, Capacity, Health, Snapshot, Update
 from yoke.errors import EngineError, YokeError
 from yoke.model_config import ModelConfig
 
@@ -38,6 +38,10 @@ class Engine:
         if self._ended:
             return "failed" if self.failure else "closed"
         return self._steps.health
+
+    def snapshot(self) -> Snapshot:
+        """Callable from any thread."""
+        return self._steps.snapshot(self.health)
 
     def wait_ready(self) -> Capacity:
         return self._ready.result()

@@ -1,6 +1,7 @@
 """The one loop: take in messages, retire finished steps, keep the workers' queue full, and recover."""
 
 import asyncio
+import copy
 import logging
 import random
 import time
@@ -13,7 +14,7 @@ import msgspec
 from yoke.cluster.group import Group
 from yoke.cluster.supervisor import Supervisor
 from yoke.config import EngineConfig
-from yoke.core.messages import Abort, Add, Capacity, Health, Update
+from yoke.core.messages import Abort, Add, Capacity, Health, Rank, Snapshot, Update
 from yoke.core.scheduler import Flight, Scheduler
 from yoke.errors import EngineError, StartError, YokeError
 from yoke.model_config import ModelConfig
@@ -44,6 +45,21 @@ class StepLoop:
     def open_requests(self) -> list[int]:
         unseen = [message.request_id for message in self.inbox if isinstance(message, Add)]
         return [*self.scheduler.requests, *unseen]
+
+    def snapshot(self, health: Health) -> Snapshot:
+        """Only reads, so any thread may call it."""
+        scheduler, pool, ranks = self.scheduler, self.scheduler.pool, []
+        if workers := self._supervisor.workers:
+            group, plan = workers[0], workers[0].plan
+            for rank, worker in enumerate(workers[1]):
+                device = "cpu" if plan.cards[rank] is None else f"cuda:{plan.cards[rank]}"
+                own = "failed" if rank == group.culprit else health
+                ranks.append(
+                    Rank(rank, plan.nodes[rank], device, plan.shards[rank], worker.pid, worker.backend, own)
+                )
+        running, waiting = len(scheduler.running), len(scheduler.waiting)
+        used = pool.size - pool.free if health == "ready" else 0
+        return Snapshot(running, waiting, used, pool.size, copy.deepcopy(scheduler.counters), ranks)
 
     async def run(self, ready: Callable[[Capacity], None]) -> None:
         """Ends only by an error, or when it is cancelled."""
@@ -103,6 +119,7 @@ class StepLoop:
         while self._restarts < self._config.max_restarts:
             logger.warning("%s Restarting the workers.", failure.message)
             self._restarts += 1
+            self.scheduler.counters.restarts += 1
             try:
                 return await self._supervisor.restart()
             except StartError as error:

@@ -1,10 +1,15 @@
 """All that passes between the front end and the core. A request here is one sequence."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
+from yoke.image import Image
 from yoke.sampling import Sampler, Score
+from yoke.shard import Shard
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 Finish = Literal["stop", "length", "error"]
 Health = Literal["starting", "ready", "recovering", "failed", "closed"]
@@ -19,6 +24,10 @@ class Add(msgspec.Struct):
     sampler: Sampler
     priority: int = 0  # lower goes first
     cache_salt: str = ""  # requests share cached prefixes only within one salt
+    # This request's own, over the model's whole vocabulary. It ends by allowing only its EOS tokens, so
+    # those are among the sampler's stop tokens. The core then owns it.
+    grammar: "LLMatcher | None" = None
+    images: tuple[Image, ...] = ()  # in the order of their places in the prompt
 
 
 class Abort(msgspec.Struct):
@@ -37,6 +46,7 @@ class Update(msgspec.Struct, gc=False):
     cached_tokens: int = 0  # prompt tokens that came from the prefix cache
     finish: Finish | None = None  # set in the last update
     error: str | None = None  # the cause, when `finish` is "error"
+    queued: float | None = None  # in the first update: seconds that it waited for its first admission
 
 
 class Capacity(msgspec.Struct, frozen=True):
@@ -45,3 +55,41 @@ class Capacity(msgspec.Struct, frozen=True):
     max_model_len: int
     blocks: int
     block_size: int
+
+
+class Counters(msgspec.Struct):
+    """Totals since the engine started."""
+
+    preemptions: int = 0
+    prefix_queries: int = 0  # prompt tokens looked up in the prefix cache, at first admissions
+    prefix_hits: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    restarts: int = 0
+    step_tokens: int = 0
+    # Entry i counts the steps of at most 2**i tokens that no earlier entry counts.
+    step_sizes: list[int] = msgspec.field(default_factory=lambda: [0] * 32)
+
+
+class Rank(msgspec.Struct, frozen=True):
+    """A worker of the last start that succeeded."""
+
+    rank: int
+    node: int
+    device: str  # "cpu", or "cuda:N" among its node's cards
+    shard: Shard
+    pid: int
+    backend: str
+    health: Health = "ready"  # in a recovery, "failed" for the one that is known to have caused it
+
+
+class Snapshot(msgspec.Struct, frozen=True):
+    """The engine at about one moment. While it starts, there are no blocks and no ranks."""
+
+    running: int
+    waiting: int
+    blocks_used: int
+    blocks: int
+    counters: Counters
+    ranks: list[Rank]

@@ -1,5 +1,6 @@
 """The state of one sequence."""
 
+import time
 from dataclasses import dataclass
 
 from yoke.core.blocks import block_key, root_key
@@ -35,6 +36,8 @@ class Request:
         self.limit = self.prompt_length + add.max_tokens
         # The last token is drawn and never read, unless the request is only a prompt.
         self.last_read = max(self.limit - 1, self.prompt_length)
+        self.arrived = time.monotonic()
+        self.queued: float | None = None  # from the first admission until it has been delivered
         self.cached_tokens: int | None = None  # set at the first admission
         # Collected over the prompt's chunks. None when they are not wanted, or have been delivered.
         self.prompt_scores: list[Score] | None = None if add.sampler.prompt_logprobs is None else []

@@ -12,6 +12,7 @@ last step that uses them has retired.
 import bisect
 import itertools
 import math
+import time
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from operator import attrgetter
 
 from yoke.config import EngineConfig
 from yoke.core.blocks import BlockPool
-from yoke.core.messages import Add, Update
+from yoke.core.messages import Add, Counters, Update
 from yoke.core.request import Request, Seat
 from yoke.protocol import NOT_FINITE, Admission, Chunk, StepResult
 
@@ -44,7 +45,8 @@ class Scheduler:
         self.requests: dict[int, Request] = {}
         self.waiting: list[Request] = []  # both in order of rank
         self.running: list[Request] = []
-        self.preemptions = 0
+        self.counters = Counters()
+        self.pool = BlockPool(0)
         self._block_size = config.block_size
         self._caching = config.enable_prefix_caching
         self._max_rows = config.max_num_seqs
@@ -99,7 +101,11 @@ class Scheduler:
             self._advance(self._suspects[0], flight)
         elif not self._leaving:
             self._admit(self._suspects[0], flight)
-        return flight if flight.chunks else None
+        if not flight.chunks:
+            return None
+        self.counters.step_tokens += flight.tokens
+        self.counters.step_sizes[(flight.tokens - 1).bit_length()] += 1
+        return flight
 
     def retire(self, flight: Flight, result: StepResult) -> list[Update]:
         updates = []
@@ -143,7 +149,9 @@ class Scheduler:
 
         cached = len(hits) * self._block_size
         if request.cached_tokens is None:
-            request.cached_tokens = cached
+            request.cached_tokens, request.queued = cached, time.monotonic() - request.arrived
+            self.counters.prefix_queries += request.prompt_length * self._caching
+            self.counters.prefix_hits += cached
         row = self._rows.pop()
         request.seat = Seat(
             row, blocks, tuple(blocks), admitted=len(request.tokens), issued=cached, published=len(hits)
@@ -210,16 +218,17 @@ class Scheduler:
         if not tokens and chunk.stop < request.limit:
             return None
 
-        prompt_scores, request.prompt_scores = request.prompt_scores, None
         scores = [result.scores[chunk.row]] if chunk.row in result.scores else None
-        return Update(
-            request.id, tokens, scores, prompt_scores, request.cached_tokens or 0, request.extend(tokens)
-        )
+        update = Update(request.id, tokens, scores, None, request.cached_tokens or 0, request.extend(tokens))
+        if request.queued is not None:
+            update.queued, update.prompt_scores = request.queued, request.prompt_scores
+            request.queued = request.prompt_scores = None
+        return update
 
     def _preempt(self) -> bool:
         """Make room, at the cost of the last running request. False if the room comes only later."""
         if not self._leaving:
-            self.preemptions += 1
+            self.counters.preemptions += 1
             self._vacate(self.running[-1])
         return not self._leaving
 
