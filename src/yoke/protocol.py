@@ -135,6 +135,12 @@ class Step(msgspec.Struct, tag=True):
     chunks: list[Chunk] = []
 
 
+class Parcel(msgspec.Struct, tag=True):
+    """Bulk that only one worker needs, and gets."""
+
+    rank: int
+
+
 NOT_FINITE = -1  # drawn in place of a token when the logits hold NaN or infinity
 
 
@@ -146,7 +152,7 @@ class StepResult(msgspec.Struct, tag=True):
     prompt_scores: dict[int, list[Score]] = {}
 
 
-Command = Load | Notice | Proceed | Allocate | Step
+Command = Load | Notice | Proceed | Allocate | Step | Parcel
 Report = Heartbeat | Notice | Probing | Proved | Loading | Loaded | Ready | Failed | StepResult
 
 HEADER = struct.Struct("<I")  # the length of the MessagePack body that follows

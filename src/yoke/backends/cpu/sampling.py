@@ -1,13 +1,14 @@
 """Draws and scores tokens in a few passes over the logits, with no sort. `Draws` gives the method."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import numba
 import numpy as np
 
 from yoke.backends import batch
-from yoke.backends.batch import DRAW, LARGEST_LOGIT
+from yoke.backends.batch import DRAW, LARGEST_LOGIT, Draws, Indices
 from yoke.backends.cpu.arena import round_up
 from yoke.backends.cpu.jit import Floats, Ints, as_ints, helper, primitive
 from yoke.backends.cpu.simd import (
@@ -24,8 +25,10 @@ from yoke.backends.cpu.simd import (
     total,
     where_above,
 )
-from yoke.backends.cpu.tape import Kernel
+from yoke.backends.cpu.tape import Buffer, Kernel
+from yoke.backends.cpu.team import Team
 from yoke.protocol import NOT_FINITE
+from yoke.sampling import Score
 
 _Setting = Annotated[Any, numba.from_dtype(DRAW)]
 _Settings = Annotated[Any, numba.types.CPointer(numba.from_dtype(DRAW))]
@@ -35,6 +38,45 @@ _uniform = helper(batch.uniform)
 
 def scratch_floats(vocab: int) -> int:
     return 4 * round_up(vocab, _SEGMENT)
+
+
+def draw_tokens(team: Team, logits: Buffer, draws: Draws) -> Indices:
+    tokens = np.empty(len(draws.settings), np.int64)
+    team.run(
+        draw,
+        len(tokens),
+        logits=logits.array,
+        stride=logits.stride,
+        vocab=logits.width,
+        settings=draws.settings,
+        bias_tokens=draws.bias_tokens,
+        bias_values=draws.bias_values,
+        history=draws.history,
+        tokens=tokens,
+    )
+    return tokens
+
+
+def score_tokens(
+    team: Team, logits: Buffer, rows: Sequence[int], tokens: Sequence[int] | Indices, top: int
+) -> list[Score]:
+    logprobs, standings = np.zeros((len(rows), 1 + top), np.float32), np.zeros((len(rows), 1 + top), np.int64)
+    team.run(
+        score,
+        len(rows),
+        logits=logits.array,
+        stride=logits.stride,
+        vocab=logits.width,
+        rows=np.array(rows, np.int64),
+        tokens=np.array(tokens, np.int64).clip(0),
+        top=top,
+        logprobs=logprobs,
+        standings=standings,
+    )
+    return [
+        Score(logprob[0], standing[0], standing[1:], logprob[1:])
+        for logprob, standing in zip(logprobs.tolist(), standings.tolist(), strict=True)
+    ]
 
 
 @primitive
