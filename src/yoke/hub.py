@@ -28,6 +28,10 @@ _SMALL_FILES = [
     "vocab.json",
     "merges.txt",
     "chat_template.*",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "quantize_config.json",
+    "quant_config.json",
 ]
 # Well-known models without their weights: a folder with a config.json for each.
 SHAPES = {folder.name: folder for folder in sorted((Path(__file__).parent / "shapes").iterdir())}
@@ -98,7 +102,7 @@ def _download(config: EngineConfig, weights: bool) -> Path:
 
     with disable_progress_bars():
         folder = fetch(_SMALL_FILES, config.revision)
-    read_model_config(folder)  # refuse an unsupported model before its weights are downloaded
+    read_model_config(folder, config)  # refuse an unsupported model before its weights are downloaded
     commit = folder.name
     if not weights:
         return folder

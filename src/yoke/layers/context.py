@@ -20,5 +20,6 @@ class Context:
     shard: Shard
     checkpoint: Checkpoint
     backend: Backend
+    rank: int = 0
     # The layers that have declared a cache. They get it once the free memory is known.
     cached: list["Attention"] = field(default_factory=list)

@@ -14,8 +14,12 @@ class MLP:
         width, hidden = Axis.whole(context.config.width), Axis(context.config.mlp_width, context.shard.mlp)
         parts = [(gate, hidden), (up, hidden)] if gate else [(up, hidden)]
         self._up = Linear(context, width, parts, gated=gate is not None)
-        self._down = Linear(context, hidden, [(down, width)])
+        self.down = Linear(context, hidden, [(down, width)])
         self._activation = context.config.activation
 
+    def __call__(self, x: Rows) -> Rows:
+        """What `down` reads."""
+        return self._up(x, self._activation)
+
     def add_to(self, residual: Rows, x: Rows) -> Rows:
-        return self._down.add_to(residual, self._up(x, self._activation))
+        return self.down.add_to(residual, self(x))

@@ -12,8 +12,10 @@ from yoke.layers.linear import Axis, Linear, Projection
 class Vocabulary:
     """Loads each end when it is first asked for, since a stage of a pipeline may need neither."""
 
-    def __init__(self, context: Context, *, embedding: str, head: str, positions: str | None = None) -> None:
-        self._context = context
+    def __init__(
+        self, context: Context, *, embedding: str, head: str, positions: str | None = None, scale: float = 1.0
+    ) -> None:
+        self._context, self._scale = context, scale
         self._embedding_name, self._head_name, self._positions_name = embedding, head, positions
 
     def load_embedding(self) -> None:
@@ -28,7 +30,9 @@ class Vocabulary:
         self._head = self._embedding if self._is_tied() else self._load(self._head_name)
 
     def embed(self) -> Rows:
-        return self._context.backend.embed(self._table, self._context.shard.vocab, self._positions)
+        return self._context.backend.embed(
+            self._table, self._context.shard.vocab, self._positions, self._scale
+        )
 
     def logits(self, x: Rows) -> Rows:
         return self._context.backend.logits(x, self._head.matrix)

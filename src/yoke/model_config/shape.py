@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from yoke.quantization import Quantization
+
 Count = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 Activation = Literal["silu", "gelu_tanh"]
@@ -25,6 +27,7 @@ class Rope(msgspec.Struct, frozen=True):
     truncate: bool = True
     attention_factor: Positive = 1.0
     # M-RoPE: how many frequencies turn by a token's time, by its height and by its width.
+    # Without `vision` it has no effect, as all three are the token's position.
     mrope_section: tuple[Annotated[int, msgspec.Meta(ge=0)], ...] = ()
 
 
@@ -95,7 +98,8 @@ class ModelConfig(msgspec.Struct, frozen=True):
     attention_scale: Positive | None = None  # None is head_size ** -0.5
     window: Count | None = None  # most positions that a token sees in `windowed_layers`
     windowed_layers: tuple[int, ...] = ()
-    windowed_rope: Rope | None = None  # theirs, if it is not `rope`
+    windowed_rope: Rope | None = None  # theirs, in place of `rope`
     overflows_float16: bool = False  # its activations do
     moe: Moe | None = None
-    vision: Vision | None = None  # None if it is left out, too
+    vision: Vision | None = None  # None with --language-model-only
+    quantization: Quantization | None = None

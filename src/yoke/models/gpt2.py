@@ -15,11 +15,11 @@ conv1d = partial(Projection, bias=True, transposed=True)
 
 
 class Block:
-    def __init__(self, context: Context, name: str) -> None:
+    def __init__(self, context: Context, name: str, layer: int) -> None:
         query, key, value = (conv1d(f"{name}.attn.c_attn", index=index, stacked=3) for index in range(3))
         self.attention_norm = LayerNorm(context, f"{name}.ln_1")
         self.attention = Attention(
-            context, query=query, key=key, value=value, output=conv1d(f"{name}.attn.c_proj")
+            context, layer, query=query, key=key, value=value, output=conv1d(f"{name}.attn.c_proj")
         )
         self.mlp_norm = LayerNorm(context, f"{name}.ln_2")
         self.mlp = MLP(context, up=conv1d(f"{name}.mlp.c_fc"), down=conv1d(f"{name}.mlp.c_proj"))
@@ -35,6 +35,6 @@ def blueprint(context: Context) -> Blueprint:
     root = "" if "wte.weight" in context.checkpoint else "transformer."
     return Blueprint(
         Vocabulary(context, embedding=f"{root}wte", head="lm_head", positions=f"{root}wpe"),
-        block=lambda index: Block(context, f"{root}h.{index}"),
+        block=lambda index: Block(context, f"{root}h.{index}", index),
         final_norm=lambda: LayerNorm(context, f"{root}ln_f"),
     )

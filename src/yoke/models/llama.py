@@ -1,32 +1,65 @@
-"""Llama, and Qwen2 and Qwen2.5, which differ from it only in their biases."""
+"""Llama, and the families that differ from it only by options: Mistral, Qwen2, Qwen3 and Qwen3-MoE."""
 
 from yoke.backends.base import Rows
 from yoke.layers.attention import Attention
 from yoke.layers.context import Context
 from yoke.layers.decoder import Blueprint
+from yoke.layers.experts import Expert, Mixture
 from yoke.layers.linear import Projection
 from yoke.layers.mlp import MLP
-from yoke.layers.norm import RMSNorm
+from yoke.layers.norm import RMSNorm, head_norms
 from yoke.layers.vocabulary import Vocabulary
+from yoke.model_config import Moe
+
+
+def attention(context: Context, name: str, layer: int, norm_offset: float = 0.0) -> Attention:
+    config, norms = context.config, None
+    if config.head_norms:
+        norms = head_norms(context, query=f"{name}.q_norm", key=f"{name}.k_norm", offset=norm_offset)
+    return Attention(
+        context,
+        layer,
+        query=Projection(f"{name}.q_proj", config.qkv_bias),
+        key=Projection(f"{name}.k_proj", config.qkv_bias),
+        value=Projection(f"{name}.v_proj", config.qkv_bias),
+        output=Projection(f"{name}.o_proj", config.output_bias),
+        norms=norms,
+    )
+
+
+def mlp(context: Context, name: str) -> MLP:
+    gate, up, down = _gated(name, context.config.mlp_bias)
+    return MLP(context, gate=gate, up=up, down=down)
+
+
+def mixture(context: Context, name: str, moe: Moe) -> Mixture:
+    """transformers saves either three tensors for each expert, or two that stack all the experts."""
+
+    def expert(index: int) -> Expert:
+        stack, slab = f"{name}.experts.gate_up_proj", (index, moe.experts)
+        if stack not in context.checkpoint:
+            return _gated(f"{name}.experts.{index}")
+        gate, up = (Projection(stack, slab=slab, index=half, stacked=2) for half in range(2))
+        return gate, up, Projection(f"{name}.experts.down_proj", slab=slab)
+
+    return Mixture(context, moe, router=f"{name}.gate", expert=expert)
+
+
+def _gated(name: str, bias: bool = False) -> Expert:
+    gate, up, down = (Projection(f"{name}.{part}_proj", bias) for part in ("gate", "up", "down"))
+    return gate, up, down
 
 
 class Block:
-    def __init__(self, context: Context, name: str) -> None:
-        config = context.config
+    def __init__(self, context: Context, name: str, layer: int) -> None:
+        moe = context.config.moe
         self.attention_norm = RMSNorm(context, f"{name}.input_layernorm")
-        self.attention = Attention(
-            context,
-            query=Projection(f"{name}.self_attn.q_proj", config.qkv_bias),
-            key=Projection(f"{name}.self_attn.k_proj", config.qkv_bias),
-            value=Projection(f"{name}.self_attn.v_proj", config.qkv_bias),
-            output=Projection(f"{name}.self_attn.o_proj", config.output_bias),
-        )
+        self.attention = attention(context, f"{name}.self_attn", layer)
         self.mlp_norm = RMSNorm(context, f"{name}.post_attention_layernorm")
-        self.mlp = MLP(
-            context,
-            gate=Projection(f"{name}.mlp.gate_proj", config.mlp_bias),
-            up=Projection(f"{name}.mlp.up_proj", config.mlp_bias),
-            down=Projection(f"{name}.mlp.down_proj", config.mlp_bias),
+        self.mlp = (
+            mixture(context, f"{name}.mlp", moe)
+            if moe and layer in moe.layers
+            else mlp(context, f"{name}.mlp")
         )
 
     def __call__(self, x: Rows) -> Rows:
@@ -34,10 +67,10 @@ class Block:
         return self.mlp.add_to(x, self.mlp_norm(x))
 
 
-def blueprint(context: Context) -> Blueprint:
+def blueprint(context: Context, root: str = "model") -> Blueprint:
     context.checkpoint.ignore(".rotary_emb.inv_freq")
     return Blueprint(
-        Vocabulary(context, embedding="model.embed_tokens", head="lm_head"),
-        block=lambda index: Block(context, f"model.layers.{index}"),
-        final_norm=lambda: RMSNorm(context, "model.norm"),
+        Vocabulary(context, embedding=f"{root}.embed_tokens", head="lm_head"),
+        block=lambda index: Block(context, f"{root}.layers.{index}", index),
+        final_norm=lambda: RMSNorm(context, f"{root}.norm"),
     )
