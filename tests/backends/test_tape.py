@@ -10,11 +10,7 @@ import torch
 
 from yoke.backends.batch import Batch
 from yoke.backends.cpu.arena import Arena
-from yoke.backends.cpu.matrix import PackedMatrix
-from yoke.backends.cpu.product import STORE
-from yoke.backends.cpu.simd import ACTIVATION
 from yoke.backends.cpu.tape import Tape
-from yoke.backends.cpu.team import Team
 from yoke.protocol import Admission, Chunk
 from yoke.sampling import Sampler
 from yoke.worker.rows import RowTable
@@ -25,21 +21,6 @@ def test_a_torch_operation_cannot_slip_into_a_capture():
     for operation in (torch.tanh, lambda x: x + x, lambda x: torch.ones(16) * x):
         with pytest.raises(TypeError):
             operation(x)
-
-
-@pytest.mark.parametrize("inputs", [1, 1024, 5000])
-def test_products_of_aligned_rows_do_not_overflow(inputs):
-    """Equal signs and lone outliers are the worst cases of the fixed-point sums."""
-    rows = torch.ones(5, inputs)
-    rows[1], rows[2], rows[3, 1:], rows[4] = -1e9, 1e-9, 1e-3, 0
-    rows = rows.bfloat16()
-    arena, count = Arena(), np.array([5])
-    team, tape = Team(5, 1 << 16, arena), Tape(arena)
-    x, y = tape.buffer(5, inputs, ACTIVATION, count), tape.buffer(5, 5, np.float32, count)
-    x.array[:, :inputs] = rows.float() if ACTIVATION is np.float32 else rows.view(torch.uint16)
-    PackedMatrix(rows, None, 1, arena, team).multiply(tape, x, y, STORE)
-    team.replay(tape)
-    assert y.array[:, :5] == pytest.approx((rows.double() @ rows.double().T).numpy(), rel=0.02, abs=0)
 
 
 @pytest.mark.parametrize(

@@ -2,19 +2,21 @@
 
 import hashlib
 import importlib.metadata
+import json
 from dataclasses import fields
 from pathlib import Path
 
 from yoke.config import EngineConfig, flag
 from yoke.errors import CheckpointError
 from yoke.hub import weight_files
-from yoke.model_config import read_model_config
+from yoke.jsonfile import read_json
 from yoke.version import __version__
 
 # These may differ between nodes. The model's files are compared, and not its name.
 _OWN = {
     "model",
     "revision",
+    "tokenizer",
     "download_dir",
     "node_rank",
     "node_devices",
@@ -30,17 +32,17 @@ def gather_facts(config: EngineConfig, folder: Path, *, defaults: bool) -> dict[
     facts = {
         "Yoke's version": __version__,
         "torch's version": importlib.metadata.version("torch").partition("+")[0],
-        "the checkpoint's config.json": hashlib.sha256(repr(read_model_config(folder)).encode()).hexdigest()[
-            :12
-        ],
+        "the checkpoint's config.json": _digest(read_json(folder / "config.json")),
         "the checkpoint's weights": _fingerprint(
             [] if config.load_format == "dummy" else weight_files(folder)
         ),
     }
+    unset = EngineConfig()
     for entry in fields(config):
         value = getattr(config, entry.name)
-        if entry.name not in _OWN and (defaults or value != entry.default):
-            facts[flag(entry.name)] = str(value)[:200]
+        if entry.name not in _OWN and (defaults or value != getattr(unset, entry.name)):
+            text = json.dumps(value, sort_keys=True) if isinstance(value, dict) else str(value)
+            facts[flag(entry.name)] = text if len(text) <= 200 else f"{text[:200]}... ({_digest(value)})"
     return facts
 
 
@@ -50,6 +52,10 @@ def differences(head: dict[str, str], node: dict[str, str]) -> list[str]:
         for name, value in node.items()
         if head.get(name) != value
     ]
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def _fingerprint(files: list[Path]) -> str:

@@ -17,7 +17,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from yoke.backends.base import Heads
+from yoke.backends.base import HeadNorms, Heads
 from yoke.backends.batch import Batch, Indices
 from yoke.backends.cpu.jit import Floats, Ints, Words, as_halves, as_words, helper
 from yoke.backends.cpu.simd import (
@@ -25,6 +25,7 @@ from yoke.backends.cpu.simd import (
     ACTIVATION_BYTES,
     LANES,
     LOG2E,
+    PANEL,
     Activations,
     as_activations,
     exp2,
@@ -39,7 +40,7 @@ from yoke.backends.cpu.simd import (
     store_in_pairs,
     total,
 )
-from yoke.backends.cpu.tape import PANEL, Buffer, Jobs, Kernel, Tape
+from yoke.backends.cpu.tape import Buffer, Jobs, Kernel, Tape
 from yoke.backends.cpu.tile import TILE_ROWS, cache_tile
 
 SPAN = 256
@@ -54,7 +55,7 @@ def task_tokens(group: int) -> int:
 
 
 def scratch_floats(group: int, head_size: int) -> int:
-    return task_tokens(group) * group * (_SCORES + 2 * head_size + 2 * LANES) + 2 * head_size
+    return task_tokens(group) * group * (_SCORES + 2 * head_size + 2 * LANES)
 
 
 class Tasks:
@@ -84,8 +85,10 @@ def attend(
     heads: Heads,
     cache: NDArray[np.uint32],
     rotation: NDArray[np.float32] | None,
+    norms: HeadNorms | None,
 ) -> Buffer:
     assert qkv.width == (len(heads.queries) + 2 * len(heads.kv)) * heads.size
+    assert len(heads.sections) in (0, 3) and sum(heads.sections) in (0, heads.size // 2)
     y = tape.like(qkv, len(heads.queries) * heads.size, ACTIVATION)
     common = {
         "tasks": tasks.table,
@@ -98,10 +101,22 @@ def attend(
         "size": heads.size,
         "qkv": qkv.array,
         "qkv_stride": qkv.stride,
-        "rotation": rotation,
-        "rotated": rotation is not None,
     }
-    tape.call(_store_kv, Jobs(tasks.count), **common)
+    tape.call(
+        _prepare,
+        Jobs(tasks.count),
+        **common,
+        rotation=rotation,
+        rotated=rotation is not None,
+        sections=np.cumsum([0, *heads.sections]),
+        axes=len(heads.sections),
+        coordinates=batch.coordinates,
+        most_tokens=len(batch.tokens),
+        query_norm=norms and norms.query,
+        key_norm=norms and norms.key,
+        eps=norms and np.array([norms.eps], np.float32),
+        normed=norms is not None,
+    )
     tape.call(
         _attend,
         Jobs(tasks.count, times=len(heads.kv)),
@@ -109,6 +124,8 @@ def attend(
         task_count=tasks.count,
         group=heads.group,
         skipped=heads.queries.start % heads.group,
+        scale=np.array([LOG2E * (heads.scale or heads.size**-0.5)], np.float32),
+        window=heads.window or 2**62,
         y=y.array,
         y_stride=y.stride,
     )
@@ -140,7 +157,17 @@ def _list_tasks(
 
 
 @helper
-def _rotate(head: Floats, angles: Floats, size: int, scratch: Floats) -> Floats:
+def _normalize(head: Floats, weight: Floats, eps: float, size: int) -> None:
+    squares = splat(0)
+    for i in range(0, size, LANES):
+        squares += load(head + i) * load(head + i)
+    scale = splat(1 / math.sqrt(total(squares) / size + eps))
+    for i in range(0, size, LANES):
+        store(head + i, load(head + i) * scale * load(weight + i))
+
+
+@helper
+def _rotate(head: Floats, angles: Floats, size: int, scratch: Floats) -> None:
     """RoPE. Half a head may end mid-vector, so the second half is written over the first's excess."""
     half = size // 2
     for i in range(0, half, LANES):
@@ -152,11 +179,12 @@ def _rotate(head: Floats, angles: Floats, size: int, scratch: Floats) -> Floats:
             scratch + half + i,
             load(head + half + i) * load(angles + i) + load(head + i) * load(angles + half + i),
         )
-    return scratch
+    for i in range(0, size, LANES):
+        store(head + i, load(scratch + i))
 
 
 @Kernel
-def _store_kv(
+def _prepare(
     job: int,
     scratch: Floats,
     tasks: Ints,
@@ -171,17 +199,35 @@ def _store_kv(
     qkv_stride: int,
     rotation: Floats,
     rotated: int,
+    sections: Ints,  # [axes + 1]: the frequencies at which M-RoPE changes its axis
+    axes: int,
+    coordinates: Ints,  # [axes, most_tokens]
+    most_tokens: int,
+    query_norm: Floats,
+    key_norm: Floats,
+    eps: Floats,
+    normed: int,
 ) -> None:
+    """Normalize and turn the queries and keys in place, and store the keys and values."""
     task = tasks + job * _TASK
     page, narrow = block_size * size, scratch + (size + LANES)
     for token in range(task[1]):
-        position = task[2] + token
+        position, row = task[2] + token, qkv + (task[0] + token) * qkv_stride
+        angles = narrow if axes else rotation + position * size
+        for axis in range(axes):
+            source = rotation + coordinates[axis * most_tokens + task[0] + token] * size
+            for i in range(sections[axis], sections[axis + 1]):
+                angles[i], angles[size // 2 + i] = source[i], source[size // 2 + i]
+        for head in range(heads + kv_heads):
+            if normed:
+                _normalize(row + head * size, query_norm if head < heads else key_norm, eps[0], size)
+            if rotated:
+                _rotate(row + head * size, angles, size, scratch)
+
         block, slot = block_table[task[3] * table_width + position // block_size], position % block_size
         for head in range(kv_heads):
-            key = qkv + ((task[0] + token) * qkv_stride + (heads + head) * size)
+            key = row + (heads + head) * size
             value = key + kv_heads * size
-            if rotated:
-                key = _rotate(key, rotation + position * size, size, scratch)
             keys = cache + (block * kv_heads + head) * page
             values = keys + (page // 2 + slot // 2 * size)
             for i in range(0, size, LANES):
@@ -254,11 +300,11 @@ def _attend(
     size: int,
     qkv: Floats,
     qkv_stride: int,
-    rotation: Floats,
-    rotated: int,
     task_count: Ints,
     group: int,
     skipped: int,  # query heads of the first group that another rank holds
+    scale: Floats,
+    window: int,
     y: Activations,
     y_stride: int,
 ) -> None:
@@ -271,25 +317,22 @@ def _attend(
     rows, length, page = tokens * readers, position + tokens, block_size * size
     pages, block_words = cache + kv_head * page, kv_heads * page
 
-    scores = scratch + 2 * size
+    scores = scratch
     sums = scores + rows * _SCORES
     peaks = sums + rows * size
     masses = peaks + rows * LANES
     queries = as_activations(masses + rows * LANES)
-    scale = splat(LOG2E / math.sqrt(size))
     for token in range(tokens):
         for reader in range(readers):
             row = token * readers + reader
             query = qkv + ((first_token + token) * qkv_stride + (first_head + reader) * size)
-            if rotated:
-                query = _rotate(query, rotation + (position + token) * size, size, scratch)
             for i in range(0, size, LANES):
-                store_activations(queries + (row * size + i), load(query + i) * scale)
+                store_activations(queries + (row * size + i), load(query + i) * splat(scale[0]))
                 store(sums + (row * size + i), splat(0))
             store(peaks + row * LANES, splat(-1e30))
             store(masses + row * LANES, splat(0))
 
-    for span in range(0, length, SPAN):
+    for span in range(max(0, position + 1 - window) // SPAN * SPAN, length, SPAN):
         stop = min(span + SPAN, length)
         first_block, last_block = span // block_size, (stop - 1) // block_size
         for block in range(first_block, last_block + 1):
@@ -306,6 +349,8 @@ def _attend(
             )  # fmt: skip
         for token in range(tokens):
             for row in range(token * readers, (token + 1) * readers):
+                for i in range(min(stop, position + token + 1 - window) - span):
+                    scores[row * _SCORES + i] = -math.inf
                 _weigh(
                     scores + row * _SCORES, stop - span, position + token + 1 - span,
                     peaks + row * LANES, masses + row * LANES, sums + row * size, size,

@@ -1,29 +1,30 @@
 """The `cpu` back end. Its operations compute nothing: they record kernel calls, which each step replays."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from yoke.backends.base import Backend, HeadNorms, Heads, Later, Model
+from yoke.backends.base import Backend, HeadNorms, Heads, Later, Model, Routing
 from yoke.backends.batch import Batch, Draws, Indices
 from yoke.backends.cpu import attention, product, rowwise, sampling
 from yoke.backends.cpu.arena import Arena, round_up
+from yoke.backends.cpu.experts import PackedExperts
 from yoke.backends.cpu.isa import ISA
 from yoke.backends.cpu.matrix import PackedMatrix
 from yoke.backends.cpu.peers import Peers
-from yoke.backends.cpu.simd import ACTIVATION, LANES
-from yoke.backends.cpu.tape import Buffer, Jobs, Tape
+from yoke.backends.cpu.rowwise import Table
+from yoke.backends.cpu.simd import ACTIVATION, LANES, PANEL
+from yoke.backends.cpu.tape import Buffer, Tape
 from yoke.backends.cpu.team import Team
 from yoke.backends.cpu.trial import Trial
 from yoke.backends.network import Network
-from yoke.backends.weights import Weight, dense
+from yoke.backends.weights import Weight
 from yoke.model_config import Activation, ModelConfig
 from yoke.sampling import Score
 from yoke.shard import Place, Span
 
-Table = NDArray[np.float32]
 _ENDINGS = {None: product.STORE, "silu": product.SILU, "gelu_tanh": product.GELU_TANH}
 
 
@@ -58,8 +59,10 @@ class CpuBackend(Backend):
     def matrix(
         self, weight: Weight, bias: torch.Tensor | None = None, *, gated: bool = False
     ) -> PackedMatrix:
-        weight = dense(weight)
         return PackedMatrix(weight, bias, 1 + gated, self._arena, self._team)
+
+    def experts(self, routing: Routing, weights: Iterable[tuple[Weight, Weight]]) -> PackedExperts:
+        return PackedExperts(routing, weights, self._arena, self._team)
 
     def vector(self, values: torch.Tensor) -> Table:
         *rows, width = values.shape
@@ -74,27 +77,14 @@ class CpuBackend(Backend):
         batch = self._batch
         x = self._new_stream()
         with self._peers.summing(self._tape, x, add=False) as part:
-            table.look_up(self._tape, batch.tokens, vocab.start, part)
+            table.look_up(self._tape, batch.tokens, vocab.start, scale, self._features, part)
         if positions is not None:
-            self._gather(positions, batch.positions, x, add=True)
+            rowwise.gather(self._tape, positions, batch.positions, x, add=True)
         return x
 
     def norm(self, x: Buffer, weight: Table, bias: Table | None, eps: float) -> Buffer:
-        assert len(weight) == round_up(x.width, LANES)
         y = self._tape.like(x, x.width, ACTIVATION)
-        self._tape.call(
-            rowwise.normalize,
-            Jobs(x.count, rowwise.NORMED_ROWS),
-            count=x.count,
-            x=x.array,
-            width=x.width,
-            stride=x.stride,
-            weight=weight,
-            bias=bias,
-            centered=bias is not None,
-            eps=np.array([eps], np.float32),
-            y=y.array,
-        )
+        rowwise.normalize(self._tape, x, weight, bias, eps, y)
         return y
 
     def linear(self, x: Buffer, matrix: PackedMatrix, activation: Activation | None = None) -> Buffer:
@@ -107,6 +97,29 @@ class CpuBackend(Backend):
             matrix.multiply(self._tape, x, part, product.ADD if part is residual else product.STORE)
         return residual
 
+    def add_normed(
+        self, residual: Buffer, x: Buffer, matrix: PackedMatrix, weight: Table, eps: float
+    ) -> Buffer:
+        y = self._new_stream()
+        with self._peers.summing(self._tape, y, add=False) as part:
+            matrix.multiply(self._tape, x, part, product.STORE)
+        rowwise.normalize(self._tape, y, weight, None, eps, residual, add=True)
+        return residual
+
+    def add_experts(
+        self,
+        residual: Buffer,
+        x: Buffer,
+        router: PackedMatrix,
+        experts: PackedExperts,
+        activation: Activation,
+    ) -> Buffer:
+        with self._peers.summing(self._tape, residual, add=True) as part:
+            experts.mix(
+                self._tape, x, self.linear(x, router), _ENDINGS[activation], part, add=part is residual
+            )
+        return residual
+
     def attention(
         self,
         qkv: Buffer,
@@ -115,8 +128,8 @@ class CpuBackend(Backend):
         rotation: Table | None,
         norms: HeadNorms | None = None,
     ) -> Buffer:
-        assert heads.group == self._group and heads.window is None
-        return attention.attend(self._tape, self._batch, self._tasks, qkv, heads, cache, rotation)
+        assert heads.group == self._group
+        return attention.attend(self._tape, self._batch, self._tasks, qkv, heads, cache, rotation, norms)
 
     def logits(self, x: Buffer, head: PackedMatrix) -> Buffer:
         with self._peers.gathering(self._tape, x.count) as share:
@@ -132,12 +145,31 @@ class CpuBackend(Backend):
         if self._place.speaks:
             self._tape.interlude(lambda: self._peers.send(x))
 
+    def multiply(self, x: torch.Tensor, matrix: PackedMatrix) -> torch.Tensor:
+        count, tape = np.array([len(x)]), Tape(Arena())
+        left = (
+            torch.nn.functional.pad(x, (0, -matrix.inputs % LANES))
+            if matrix.inputs % LANES
+            else x.contiguous()
+        )
+        left = left.bfloat16().view(torch.uint16) if ISA.bf16_dot else left
+        y = torch.empty(len(x), round_up(matrix.outputs, PANEL))
+        matrix.multiply(
+            tape,
+            Buffer(left.numpy(), x.shape[1], count),
+            Buffer(y.numpy(), matrix.outputs, count),
+            product.STORE,
+        )
+        self._team.replay(tape)
+        return y[:, : matrix.outputs].contiguous()
+
     def capture(self, model: Model, batch: Batch) -> None:
         self._batch = batch
         stream, logits = (len(batch.tokens), self._width), (self.logit_rows, self._vocab)
         self._peers = Peers(self._place, stream, logits, self._common, self._team, self._network)
         self._body = self._tape = Tape(self._arena)
         self._tasks = attention.Tasks(self._tape, batch, self._group)
+        self._features = self._new_stream()
         residual = model.forward()
         self._peers.meet(self._tape)
         if self._place.after:
@@ -146,10 +178,12 @@ class CpuBackend(Backend):
         self._head = self._tape = Tape(self._arena)
         self._picks: Indices = np.zeros(self.logit_rows, np.int64)
         picked = self._tape.buffer(self.logit_rows, residual.width, np.float32, np.zeros(1, np.int64))
-        self._gather(residual.array, self._picks, picked, add=False)
+        rowwise.gather(self._tape, residual.array, self._picks, picked)
         self._logits: Buffer = model.logits(picked)
 
     def forward(self) -> None:
+        for start, features in self._batch.features:
+            self._features.array[start : start + len(features), : self._width] = features
         self._team.replay(self._body)
 
     def project(self, picks: Sequence[int]) -> None:
@@ -199,16 +233,3 @@ class CpuBackend(Backend):
 
     def _new_stream(self) -> Buffer:
         return self._tape.buffer(len(self._batch.tokens), self._width, np.float32, self._batch.token_count)
-
-    def _gather(self, table: Table, indices: Indices, y: Buffer, *, add: bool) -> None:
-        assert table.shape[1] <= y.stride
-        self._tape.call(
-            rowwise.gather,
-            Jobs(y.count),
-            table=table,
-            table_stride=table.shape[1],
-            indices=indices,
-            add=add,
-            y=y.array,
-            y_stride=y.stride,
-        )

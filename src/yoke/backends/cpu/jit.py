@@ -110,11 +110,13 @@ def at(b: Any, pointer: Any, kind: Any) -> Any:
     return b.bitcast(pointer, kind.as_pointer())
 
 
+@type_callable(operator.iadd)
 @type_callable(operator.add)
 def _type_of_advanced_pointer(_context: Any) -> Any:
     return lambda pointer, count: pointer if isinstance(pointer, types.CPointer) else None
 
 
+@lower_builtin(operator.iadd, types.CPointer, types.Integer)
 @lower_builtin(operator.add, types.CPointer, types.Integer)
 def _advance_pointer(_context: Any, b: Any, _signature: Any, arguments: Any) -> Any:
     return b.gep(arguments[0], [arguments[1]])

@@ -1,123 +1,145 @@
-"""A weight matrix, packed once into the panels that the micro-kernel reads."""
+"""Weight matrices, packed once into the panels that the micro-kernel reads."""
+
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from yoke.backends.batch import Indices
+from yoke.backends.batch import IMAGE, Indices
 from yoke.backends.cpu import fixed_point
-from yoke.backends.cpu.arena import Arena, round_up
-from yoke.backends.cpu.isa import ISA
-from yoke.backends.cpu.jit import Floats, Halves, Ints, as_words
+from yoke.backends.cpu.arena import Arena
+from yoke.backends.cpu.codec import BF16
+from yoke.backends.cpu.jit import Floats, Ints, Words, as_floats, as_halves, as_words
+from yoke.backends.cpu.packing import Layout, pack
 from yoke.backends.cpu.product import BLOCK_ROWS, product
-from yoke.backends.cpu.simd import LANES
-from yoke.backends.cpu.tape import PANEL, Buffer, Jobs, Kernel, Tape
+from yoke.backends.cpu.simd import PANEL
+from yoke.backends.cpu.tape import Buffer, Jobs, Kernel, Tape
 from yoke.backends.cpu.team import Team
+from yoke.backends.cpu.tile import expand
+from yoke.backends.weights import Quantized, Weight
 
-_STAGED = 1 << 20  # weights converted at a time, which bounds the memory that loading needs
 _SHARES = 2  # of the panels, for each thread
-_FIXED_POINT = ISA.fixed_point
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Which rows meet which matrix of a stack. A kernel writes it anew in each step."""
+
+    table: Indices  # [blocks, product.BLOCK]
+    count: Indices
+    matrices: Indices  # [rows]
 
 
 class PackedMatrix:
-    """16 bits a weight: bfloat16, or fixed point where the processor is faster with that."""
+    """A matrix, or a stack of `count` that have the shape and format of the first."""
 
     def __init__(
-        self, weight: torch.Tensor, bias: torch.Tensor | None, parts: int, arena: Arena, team: Team
+        self, weight: Weight, bias: torch.Tensor | None, parts: int, arena: Arena, team: Team, count: int = 1
     ) -> None:
-        self.outputs, self.inputs = len(weight) // parts, weight.shape[1]
+        self.outputs, self.inputs = weight.shape[0] // parts, weight.shape[1]
         self._team, self._parts = team, parts
-        self._padded = round_up(self.inputs, LANES)
-        self._groups = max(1, -(-self._padded // fixed_point.MAX_DEPTH))
-        self._depth = round_up(max(1, -(-self._padded // self._groups)), LANES)
-        count = -(-self.outputs // PANEL)
-        self._bias = arena.zeros((count, parts, PANEL), np.float32)
-        self._scales = arena.zeros((count, parts, self._groups, PANEL), np.float32) if _FIXED_POINT else None
-        self._panels = arena.zeros((count, parts, self._padded // 2, PANEL), np.uint32)
+        layout = self._layout = Layout.of(weight)
+        panels = self._panel_count = -(-self.outputs // PANEL)
+        self._bias = arena.zeros((panels, parts, PANEL), np.float32)
+        self._panels = arena.zeros((count, panels, parts, layout.words(layout.columns)), np.uint32)
+        self._orders: Indices | None = None
         if bias is not None:
             padded = torch.nn.functional.pad(
-                bias.float().view(parts, self.outputs), (0, count * PANEL - self.outputs)
+                bias.float().view(parts, self.outputs), (0, panels * PANEL - self.outputs)
             )
-            self._bias[...] = padded.view(parts, count, PANEL).transpose(0, 1).numpy()
-        step = max(1, _STAGED // (PANEL * max(1, self._padded)))
-        for part, rows in enumerate(weight.tensor_split(parts) if self.inputs else ()):
-            for first in range(0, count, step):
-                self._pack(rows[first * PANEL : (first + step) * PANEL], slice(first, first + step), part)
+            self._bias[...] = padded.view(parts, panels, PANEL).transpose(0, 1).numpy()
+        self.put(0, weight)
 
-    def multiply(self, tape: Tape, x: Buffer, y: Buffer, ending: int) -> None:
+    def put(self, index: int, weight: Weight) -> None:
+        assert Layout.of(weight) == self._layout and weight.shape == (self.outputs * self._parts, self.inputs)
+        for part in range(self._parts):
+            outputs = range(part * self.outputs, (part + 1) * self.outputs)
+            pack(weight, outputs, self._layout, self._panels[index, :, part], self._team)
+        if isinstance(weight, Quantized) and weight.order is not None:
+            assert (weight.order < self.inputs).all()
+            if self._orders is None:
+                columns = np.arange(self._layout.columns)
+                self._orders = np.tile(np.where(columns < self.inputs, columns, -1), (len(self._panels), 1))
+            self._orders[index, : len(weight.order)] = weight.order
+
+    def multiply(self, tape: Tape, x: Buffer, y: Buffer, ending: int, blocks: Blocks | None = None) -> None:
         assert x.width == self.inputs and y.width == self.outputs and len(x.array) <= len(y.array)
-        scales = None
-        if _FIXED_POINT:
-            exact, x, scales = x, tape.like(x, x.width, np.uint16), tape.like(x, self._groups, np.float32)
-            self._round(tape, exact.count, exact.array, x.array, scales.array)
-        shares = min(len(self._panels), self._team.size * _SHARES if self._team.size > 1 else 1)
+        layout, scales = self._layout, None
+        if layout.codec != BF16:
+            x, scales = self._round(tape, x, blocks)
+        shares = min(self._panel_count, self._team.size * _SHARES if self._team.size > 1 else 1)
         tape.call(
             product,
-            Jobs(x.count, BLOCK_ROWS, shares),
+            Jobs(blocks.count, times=shares) if blocks else Jobs(x.count, BLOCK_ROWS, shares),
             count=x.count,
-            x=x.array,
+            blocks=blocks and blocks.table,
+            listed=blocks is not None,
+            x=x.array.view(np.uint16),
             x_stride=x.stride,
             x_scales=scales and scales.array,
-            x_scales_stride=scales and scales.stride,
+            most_rows=scales and scales.stride,
+            codec=layout.codec,
             panels=self._panels,
-            panel_scales=self._scales,
-            bias=self._bias,
-            panel_count=len(self._panels),
+            panel_count=self._panel_count,
             parts=self._parts,
-            inputs=self._padded,
-            depth=self._depth,
+            panel_words=self._panels.shape[-1],
+            bias=self._bias,
+            inputs=layout.columns,
+            depth=layout.depth,
+            depth_words=layout.words(layout.depth),
+            group=layout.group,
             shares=shares,
             ending=ending,
             y=y.array.view(np.float32),
             y_stride=y.stride,
         )
 
-    def look_up(self, tape: Tape, tokens: Indices, first_token: int, y: Buffer) -> None:
+    def look_up(
+        self, tape: Tape, tokens: Indices, first_token: int, scale: float, features: Buffer, y: Buffer
+    ) -> None:
         """Each token's row, or zeros if it is not here. A tied embedding thus needs no copy of its own."""
-        assert y.width == self.inputs and self._parts == 1
+        assert y.width == self.inputs and y.stride == features.stride
+        assert self._parts == 1 and self._orders is None
+        layout = self._layout
         tape.call(
             _look_up,
             Jobs(y.count),
             tokens=tokens,
             first_token=first_token,
             held=self.outputs,
-            panels=self._panels.view(np.uint16),
-            scales=self._scales,
-            inputs=self._padded,
-            depth=self._depth,
+            codec=layout.codec,
+            panels=self._panels,
+            panel_words=self._panels.shape[-1],
+            inputs=layout.columns,
+            group=layout.group,
+            group_words=layout.words(layout.group),
+            scale=np.array([scale], np.float32),
+            features=features.array,
             y=y.array,
-            y_stride=y.stride,
+            stride=y.stride,
         )
 
-    def _pack(self, rows: torch.Tensor, panels: slice, part: int) -> None:
-        staged = torch.zeros(
-            round_up(len(rows), PANEL), self._padded, dtype=torch.float32 if _FIXED_POINT else torch.bfloat16
-        )
-        staged[: len(rows), : self.inputs] = rows
-        if self._scales is not None:
-            exact, staged = staged, torch.empty_like(staged, dtype=torch.uint16)
-            scales = np.empty((len(staged), self._groups), np.float32)
-            tape = Tape(Arena())
-            self._round(tape, np.array([len(staged)]), exact.numpy(), staged.numpy(), scales)
-            self._team.replay(tape)
-            self._scales[panels, part] = scales.reshape(-1, PANEL, self._groups).swapaxes(1, 2)
-        pairs = staged.view(torch.int32).view(-1, PANEL, self._padded // 2)
-        torch.from_numpy(self._panels.view(np.int32))[panels, part] = pairs.transpose(1, 2)
-
-    def _round(
-        self, tape: Tape, count: Indices, x: np.ndarray, rounded: np.ndarray, scales: np.ndarray
-    ) -> None:
+    def _round(self, tape: Tape, x: Buffer, blocks: Blocks | None) -> tuple[Buffer, Buffer]:
+        layout, rows = self._layout, len(x.array)
+        rounded = tape.like(x, layout.columns, np.uint16)
+        scales = tape.buffer(layout.stretches, rows, np.float32, x.count)
         tape.call(
             fixed_point.round_rows,
-            Jobs(count, fixed_point.ROUNDED_ROWS),
-            count=count,
-            x=x,
-            stride=x.shape[1],
-            inputs=self._padded,
-            depth=self._depth,
-            rounded=rounded,
-            scales=scales,
-            scales_stride=scales.shape[1],
+            Jobs(x.count, fixed_point.ROUNDED_ROWS),
+            count=x.count,
+            x=x.array,
+            x_stride=x.stride,
+            inputs=layout.columns,
+            depth=layout.depth,
+            orders=self._orders,
+            ordered=self._orders is not None,
+            matrices=blocks.matrices if blocks else np.zeros(rows, np.int64),
+            rounded=rounded.array,
+            stride=rounded.stride,
+            scales=scales.array,
+            most_rows=scales.stride,
         )
+        return rounded, scales
 
 
 @Kernel
@@ -127,25 +149,36 @@ def _look_up(
     tokens: Ints,
     first_token: int,
     held: int,
-    panels: Halves,
-    scales: Floats,
+    codec: int,
+    panels: Words,
+    panel_words: int,
     inputs: int,
-    depth: int,
+    group: int,
+    group_words: int,
+    scale: Floats,
+    features: Floats,
     y: Floats,
-    y_stride: int,
+    stride: int,
 ) -> None:
-    row = y + job * y_stride
-    for i in range(y_stride):
-        row[i] = 0
-    token = tokens[job] - first_token
+    row, token = y + job * stride, tokens[job] - first_token
+    for i in range(stride):
+        row[i] = features[job * stride + i] if tokens[job] == IMAGE else 0
     if not 0 <= token < held:
         return
     panel, lane = divmod(token, PANEL)
-    groups = -(-inputs // depth)
-    for group in range(groups):
-        for i in range(group * depth, min(inputs, (group + 1) * depth)):
-            bits = panels[((panel * inputs + i) // 2 * PANEL + lane) * 2 + i % 2]
-            if _FIXED_POINT:
-                row[i] = np.int16(bits) * scales[(panel * groups + group) * PANEL + lane]
+    for start in range(0, inputs, group):
+        record, count = (
+            panels + (panel * panel_words + start // group * group_words),
+            min(group, inputs - start),
+        )
+        if codec != BF16:
+            expand(codec, record, count // 2, group // 2, as_words(scratch))
+        for i in range(count):
+            place = (i // 2 * PANEL + lane) * 2 + i % 2
+            if codec == BF16:
+                as_words(scratch)[0] = as_halves(record)[place] << 16
+                row[start + i] = scratch[0] * scale[0]
             else:
-                as_words(row)[i] = bits << 16
+                row[start + i] = (
+                    np.int16(as_halves(scratch + PANEL)[place]) * as_floats(record)[lane] * scale[0]
+                )

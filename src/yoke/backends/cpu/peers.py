@@ -15,8 +15,8 @@ from yoke.backends.batch import Indices
 from yoke.backends.cpu import sync
 from yoke.backends.cpu.arena import Arena, round_up
 from yoke.backends.cpu.jit import Floats, Ints, helper
-from yoke.backends.cpu.simd import LANES, load, store
-from yoke.backends.cpu.tape import PANEL, Buffer, Jobs, Kernel, Tape
+from yoke.backends.cpu.simd import LANES, PANEL, load, store
+from yoke.backends.cpu.tape import Buffer, Jobs, Kernel, Tape
 from yoke.backends.cpu.team import Team
 from yoke.backends.network import Network
 from yoke.shard import Place, Plan, Span

@@ -1,14 +1,15 @@
-"""The kernel of the linear layers, with what follows a product fused into it."""
+"""The kernel of the linear layers and the experts, with what follows a product fused into it."""
 
 import math
-from typing import Annotated, Any
 
+from yoke.backends.cpu.codec import BF16, INT16
+from yoke.backends.cpu.fixed_point import MAX_DEPTH
 from yoke.backends.cpu.isa import ISA
-from yoke.backends.cpu.jit import Floats, Halves, Ints, Words, helper, numba_type
+from yoke.backends.cpu.jit import Floats, Halves, Ints, Words, as_words, helper
 from yoke.backends.cpu.simd import (
     LANES,
     LOG2E,
-    Activations,
+    PANEL,
     Vec,
     as_activations,
     exp2,
@@ -17,17 +18,17 @@ from yoke.backends.cpu.simd import (
     store,
     store_activations,
 )
-from yoke.backends.cpu.tape import PANEL, Kernel
-from yoke.backends.cpu.tile import STRIPS, TILE_ROWS, weight_tile
+from yoke.backends.cpu.tape import Kernel
+from yoke.backends.cpu.tile import TILE_ROWS, bf16_tile, expand, fixed_tile
 
 STORE, ADD, SILU, GELU_TANH = range(4)  # what becomes of the sums
 BLOCK_ROWS = 192  # in a job: they share each panel while it is in the nearest cache
-SCRATCH_FLOATS = (2 * BLOCK_ROWS + TILE_ROWS) * PANEL
+BLOCK = 3  # words in a table of blocks: the matrix, the first row, the rows
+SCRATCH_FLOATS = (2 * BLOCK_ROWS + MAX_DEPTH) * PANEL
 
-_FIXED_POINT = ISA.fixed_point
-_Operands = Annotated[Any, numba_type(Halves if _FIXED_POINT else Activations)]
 _GELU = -2 * math.sqrt(2 / math.pi) * LOG2E
 _STREAM_AHEAD = ISA.lookahead // 4  # words
+_STRIPS, _HAS_BF16 = ISA.strips, not ISA.fixed_point
 
 
 @helper
@@ -37,70 +38,92 @@ def _activate(v: Vec, ending: int) -> Vec:
     return v / (splat(1) + exp2(v * slope))
 
 
+@helper
+def _finish(
+    sums: Floats, gates: Floats, rows: int, ending: int, gated: bool, y: Floats, at: int, stride: int
+) -> None:
+    for row in range(rows):
+        for i in range(0, PANEL, LANES):
+            v, output = load(sums + (row * PANEL + i)), at + row * stride + i
+            if ending == STORE:
+                store(y + output, v)
+            elif ending == ADD:
+                store(y + output, load(y + output) + v)
+            else:
+                v = v * _activate(load(gates + (row * PANEL + i)), ending) if gated else _activate(v, ending)
+                store_activations(as_activations(y) + output, v)
+
+
 @Kernel
 def product(
     job: int,
     scratch: Floats,
     count: Ints,
-    x: _Operands,
+    blocks: Ints,  # which rows meet which matrix, if there are several
+    listed: int,
+    x: Halves,  # activations, for BF16
     x_stride: int,
-    x_scales: Floats,  # [rows, groups], for fixed point
-    x_scales_stride: int,
-    panels: Words,  # [panels, parts, inputs / 2, PANEL]
-    panel_scales: Floats,  # [panels, parts, groups, PANEL], for fixed point
-    bias: Floats,  # [panels, parts, PANEL]
+    x_scales: Floats,  # [stretches, most rows], for fixed point
+    most_rows: int,
+    codec: int,
+    panels: Words,  # [matrices, panels, parts, panel_words]
     panel_count: int,
     parts: int,  # 2 for gates and values
+    panel_words: int,
+    bias: Floats,  # [panels, parts, PANEL]
     inputs: int,
-    depth: int,  # inputs in a group
+    depth: int,  # inputs in a stretch, which all tiles pass before the next
+    depth_words: int,
+    group: int,  # inputs in a record
     shares: int,  # jobs that split the panels
     ending: int,
     y: Floats,  # activations, if the ending is one
     y_stride: int,
 ) -> None:
     block, share = divmod(job, shares)
-    blocks = -(-count[0] // BLOCK_ROWS)
-    first = count[0] * block // blocks
-    height = count[0] * (block + 1) // blocks - first
+    if listed:
+        matrix, first, height = blocks[block * BLOCK], blocks[block * BLOCK + 1], blocks[block * BLOCK + 2]
+        panels += matrix * panel_count * parts * panel_words
+    else:
+        block_count = -(-count[0] // BLOCK_ROWS)
+        first = count[0] * block // block_count
+        height = count[0] * (block + 1) // block_count - first
     tiles = -(-height // TILE_ROWS)
-    groups = max(1, -(-inputs // depth))
     short, taller = divmod(height, tiles)
-    partial, sums, gates = scratch, scratch + TILE_ROWS * PANEL, scratch + (TILE_ROWS + BLOCK_ROWS) * PANEL
+    stretches = max(1, -(-inputs // depth))
+    gates, expanded = scratch, as_words(scratch + 2 * BLOCK_ROWS * PANEL)
+    # Weights are read once, in order. Each of several tiles prefetches a share of the next stretch.
+    ahead_step = -(-8 * depth_words // (depth * tiles))
 
     for panel in range(panel_count * share // shares * parts, panel_count * (share + 1) // shares * parts):
-        column, part = panel // parts * PANEL, panel % parts
-        for group in range(groups):
-            pairs = min(depth, inputs - group * depth) // 2
-            weights = panels + (panel * inputs + group * depth) // 2 * PANEL
-            # Weights are read once, in order. Each tile prefetches a share of the group that comes next.
-            ahead = weights + (_STREAM_AHEAD if tiles == 1 else pairs * PANEL)
-            ahead_words = pairs * PANEL // tiles
-            ahead_step = -(-4 * PANEL // tiles)
+        column, part = divmod(panel, parts)
+        sums = gates + part * BLOCK_ROWS * PANEL
+        for stretch in range(stretches):
+            start, pairs = stretch * depth, min(depth, inputs - stretch * depth) // 2
+            weights, form = panels + (panel * panel_words + stretch * depth_words), codec
+            words = min(depth_words, panel_words - stretch * depth_words)
+            ahead = weights + (_STREAM_AHEAD if tiles == 1 else words)
+            if tiles > 1 and codec > INT16:
+                expand(codec, weights, pairs, group // 2, expanded)
+                weights, form = expanded, INT16
             top = 0
             for tile in range(tiles):
-                rows = short + (tile < taller)
-                left = x + ((first + top) * x_stride + group * depth)
-                weight_tile(
-                    rows, STRIPS, left, x_stride, weights, PANEL, pairs, partial, PANEL, False,
-                    ahead + tile * ahead_words, ahead_step,
-                )  # fmt: skip
-                for row in range(top, top + rows):
-                    for i in range(0, PANEL, LANES):
-                        v = load(partial + ((row - top) * PANEL + i))
-                        if _FIXED_POINT:
-                            v *= load(panel_scales + ((panel * groups + group) * PANEL + i))
-                            v *= splat(x_scales[(first + row) * x_scales_stride + group])
-                        held, output = row * PANEL + i, (first + row) * y_stride + column + i
-                        v += load(sums + held if group else bias + (panel * PANEL + i))
-                        if group + 1 < groups:
-                            store(sums + held, v)
-                        elif ending == STORE:
-                            store(y + output, v)
-                        elif ending == ADD:
-                            store(y + output, load(y + output) + v)
-                        elif part + 1 < parts:
-                            store(gates + held, _activate(v, ending))
-                        else:
-                            v = v * load(gates + held) if part else _activate(v, ending)
-                            store_activations(as_activations(y) + output, v)
+                rows, row, c = short + (tile < taller), first + top, sums + top * PANEL
+                if not stretch:
+                    for i in range(0, rows * PANEL, LANES):
+                        store(c + i, load(bias + (panel * PANEL + i % PANEL)))
+                if _HAS_BF16 and codec == BF16:
+                    bf16_tile(
+                        rows, _STRIPS, as_activations(x) + (row * x_stride + start), x_stride,
+                        weights, PANEL, pairs, c, PANEL, True, ahead, ahead_step,
+                    )  # fmt: skip
+                else:
+                    fixed_tile(
+                        form, rows, x + (row * x_stride + start), x_stride,
+                        x_scales + (stretch * most_rows + row), weights, pairs, group // 2, c, ahead, ahead_step,
+                    )  # fmt: skip
+                if stretch + 1 == stretches and part + 1 == parts:
+                    at = row * y_stride + column * PANEL
+                    _finish(c, gates + top * PANEL, rows, ending, part > 0, y, at, y_stride)
+                ahead += pairs * ahead_step // 4
                 top += rows

@@ -26,6 +26,7 @@ from yoke.backends.cpu.jit import (
 )
 
 LANES = 16
+PANEL = ISA.strips * LANES  # the columns of a tile. Rows are padded with zeros to a multiple of it.
 LOG2E = math.log2(math.e)
 FLOATS, INTS, SHORTS = (ir.VectorType(kind, LANES) for kind in (F32, I32, I16))
 _ROUNDER = 1.5 * 2**23  # adding it rounds a float to an integer, and leaves that in the low bits
@@ -69,6 +70,20 @@ def multiply_add(b: Any, x: Any, y: Any, z: Any) -> Any:
     return call(b, "llvm.fmuladd.v16f32", FLOATS, x, y, z)
 
 
+def by_register(b: Any, name: str, result: Any, *vectors: Any) -> Any:
+    """Call one of AVX2's intrinsics on each half of 64-byte vectors."""
+
+    def lanes(start: int, count: int) -> Any:
+        return ir.VectorType(I32, count)(list(range(start, start + count)))
+
+    kind, count = ir.VectorType(result.element, result.count // 2), vectors[0].type.count // 2
+    halves = [
+        call(b, name, kind, *(b.shuffle_vector(v, v, lanes(start, count)) for v in vectors))
+        for start in (0, count)
+    ]
+    return b.shuffle_vector(*halves, lanes(0, result.count))
+
+
 def widen(b: Any, pairs: Any, half: int) -> Any:
     """The first or second bfloat16 of each pair."""
     return b.bitcast(b.and_(pairs, ints(-0x10000)) if half else b.shl(pairs, ints(16)), FLOATS)
@@ -104,6 +119,11 @@ def load(b: Any, source: Floats) -> Vec:
 @primitive
 def store(b: Any, target: Floats, v: Vec) -> None:
     b.store(v, at(b, target, FLOATS), align=4)
+
+
+@primitive
+def load_bf16(b: Any, source: Halves) -> Vec:
+    return widen(b, b.zext(b.load(at(b, source, SHORTS), align=2), INTS), 0)
 
 
 @primitive
@@ -181,4 +201,5 @@ ACTIVATION: Any = np.uint16 if ISA.bf16_dot else np.float32
 ACTIVATION_BYTES = np.dtype(ACTIVATION).itemsize
 Activations = Annotated[Any, types.CPointer(types.uint16 if ISA.bf16_dot else types.float32)]
 as_activations = as_halves if ISA.bf16_dot else as_floats
+load_activations = load_bf16 if ISA.bf16_dot else load
 store_activations = store_bf16 if ISA.bf16_dot else store

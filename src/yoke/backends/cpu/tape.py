@@ -14,15 +14,13 @@ from numpy.typing import DTypeLike, NDArray
 from yoke.backends.batch import Indices
 from yoke.backends.cpu.arena import Arena, round_up
 from yoke.backends.cpu.jit import compiled, parameter_types
-from yoke.backends.cpu.simd import LANES
-from yoke.backends.cpu.tile import STRIPS
+from yoke.backends.cpu.simd import PANEL
 
 # The words of an entry. A kernel's address of zero ends a stretch.
 ADDRESS, COUNT, BATCHED, TIMES, ARGUMENTS = range(5)
-MAX_ARGUMENTS = 20
+MAX_ARGUMENTS = 24
 ENTRY = ARGUMENTS + MAX_ARGUMENTS
 
-PANEL = STRIPS * LANES  # the columns of a tile. Rows are padded with zeros to a multiple of it.
 _ONE = np.ones(1, np.int64)
 
 

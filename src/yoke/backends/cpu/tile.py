@@ -1,26 +1,40 @@
 """The micro-kernel, which serves linear layers, QK and PV:
 
-    c[rows, 16 strips] (+)= a[rows, 2 pairs] @ b[pairs, 16 strips, 2]
+    c[rows, 16 strips] += a[rows, 2 pairs] @ b[pairs, 16 strips, 2]
 
 `b` interleaves two consecutive steps of the sum, as the processors' paired products want. Each
 output is summed in the order of the pairs whatever the tile's shape, so a row's result does not
-depend on the rows beside it.
+depend on the rows beside it. Each shape is a function of its own, so that it has all the registers.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
 
+from yoke.backends.cpu.codec import CODECS, INT16, PAIRS, STEP_PAIRS, Codec
 from yoke.backends.cpu.isa import FEATURES, ISA
-from yoke.backends.cpu.jit import F32, I8, I16, I32, I64, Floats, Pointer, Words, at, call, primitive
-from yoke.backends.cpu.simd import FLOATS, INTS, LANES, broadcast, multiply_add, widen
+from yoke.backends.cpu.jit import I8, I32, I64, Floats, Halves, Words, at, call, primitive
+from yoke.backends.cpu.simd import (
+    FLOATS,
+    INTS,
+    LANES,
+    PANEL,
+    Activations,
+    broadcast,
+    by_register,
+    ints,
+    multiply_add,
+    widen,
+)
 
 TILE_ROWS = 6
-STRIPS = ISA.strips
 LINE = 64  # bytes in a cache line, and in a pair of a strip
+
+_HEIGHTS = range(1, TILE_ROWS + 1)
 
 
 def _pair(b: Any, a: Any) -> Any:
@@ -35,49 +49,24 @@ def _widening(b: Any, a: Any, pairs: Any, sums: Any, half: int) -> Any:
 def _bf16_dot(b: Any, a: Any, pairs: Any, sums: Any, _: int) -> Any:
     x = _pair(b, a)
     if "avx512bf16" in FEATURES:
-        halves = ir.VectorType(I16, 2 * LANES)
-        return call(
-            b,
-            "llvm.x86.avx512bf16.dpbf16ps.512",
-            FLOATS,
-            sums,
-            b.bitcast(pairs, halves),
-            b.bitcast(x, halves),
-        )
+        operands = b.bitcast(pairs, PAIRS), b.bitcast(x, PAIRS)
+        return call(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, *operands)
     for half in (1, 0):  # the instruction's definition
         sums = multiply_add(b, widen(b, x, half), widen(b, pairs, half), sums)
     return sums
 
 
-def _integer_dot(b: Any, a: Any, pairs: Any, sums: Any, _: int) -> Any:
-    """Two products a lane for the price of one float32 product: twice the peak rate of AVX2's FMA."""
-    x = _pair(b, a)
-    if "avx2" not in FEATURES:
-        for shift in (INTS([16] * LANES), INTS([0] * LANES)):  # the instruction's definition
-            sums = b.add(sums, b.mul(*(b.ashr(b.shl(v, shift), INTS([16] * LANES)) for v in (x, pairs))))
-        return sums
-    register, shorts = ir.VectorType(I32, 8), ir.VectorType(I16, 16)
-    products = [
-        call(
-            b,
-            "llvm.x86.avx2.pmadd.wd",
-            register,
-            *(b.bitcast(b.shuffle_vector(v, v, lanes), shorts) for v in (x, pairs)),
-        )
-        for lanes in (register(list(range(8))), register(list(range(8, 16))))
-    ]
-    return b.add(sums, b.shuffle_vector(*products, INTS(list(range(LANES)))))
-
-
-@dataclass(frozen=True)
-class _Form:
-    step: Callable[[Any, Any, Any, Any, int], Any]
-    passes: int  # over the tile, for each pair
-    sums: Any
-
-
-_FLOATING = _Form(_bf16_dot, 1, FLOATS) if ISA.bf16_dot else _Form(_widening, 2, FLOATS)
-_FIXED = _Form(_integer_dot, 1, INTS)
+def _integer_dot(b: Any, x: Any, pairs: Any) -> Any:
+    """Two products a lane for the price of one float32 product."""
+    if "avx512bw" in FEATURES:
+        return call(b, "llvm.x86.avx512.pmaddw.d.512", INTS, b.bitcast(x, PAIRS), pairs)
+    if "avx2" in FEATURES:
+        return by_register(b, "llvm.x86.avx2.pmadd.wd", INTS, b.bitcast(x, PAIRS), pairs)
+    first, second = (  # the instruction's definition
+        b.mul(*(b.ashr(b.shl(b.bitcast(v, INTS), ints(shift)), ints(16)) for v in (x, pairs)))
+        for shift in (16, 0)
+    )
+    return b.add(first, second)
 
 
 def _fence(b: Any) -> None:
@@ -85,91 +74,182 @@ def _fence(b: Any) -> None:
     b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
 
-def _define(module: Any, form: _Form, rows: int, strips: int, kind: Any) -> Any:
-    """One shape as a function of its own, so that it has all the registers."""
-    name = f"tile{form.step.__name__}_{rows}x{strips}"
-    if name in module.globals:
-        return module.globals[name]
-    function = ir.Function(module, kind, name)
-    function.linkage = "internal"
-    function.attributes.add("noinline")
-    a, a_stride, panel, panel_stride, pairs, c, c_stride, resume, ahead, ahead_step = function.args
-    b = ir.IRBuilder(function.append_basic_block())
+def _offset(b: Any, pointer: Any, stride: Any, count: Any, extra: int = 0) -> Any:
+    return b.gep(b.gep(pointer, [b.mul(stride, count)]), [I64(extra)])
 
-    def offset(pointer: Any, stride: Any, count: Any, extra: Any) -> Any:
-        return b.gep(b.gep(pointer, [b.mul(stride, count)]), [extra])
 
+def _prefetch(b: Any, address: Any) -> None:
+    call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+
+
+def _floating(rows: int, strips: int, b: Any, *arguments: Any) -> None:
+    a, a_stride, panel, panel_stride, pairs, c, c_stride, resume, ahead, ahead_step = arguments
+    step, passes = (_bf16_dot, 1) if ISA.bf16_dot else (_widening, 2)
     cells = [(row, strip) for row in range(rows) for strip in range(strips)]
-    outputs = {cell: at(b, offset(c, c_stride, I64(cell[0]), I64(cell[1] * LANES)), FLOATS) for cell in cells}
-    sums = {cell: cgutils.alloca_once_value(b, form.sums(None)) for cell in cells}
-    if form.sums is FLOATS:
-        with b.if_then(resume):
-            for cell in cells:
-                b.store(b.load(outputs[cell], align=4), sums[cell])
-    lefts = [b.gep(a, [b.mul(a_stride, I64(row))]) for row in range(rows)]
+    outputs = {cell: at(b, _offset(b, c, c_stride, I64(cell[0]), cell[1] * LANES), FLOATS) for cell in cells}
+    sums = {cell: cgutils.alloca_once_value(b, FLOATS(None)) for cell in cells}
+    with b.if_then(resume):
+        for cell in cells:
+            b.store(b.load(outputs[cell], align=4), sums[cell])
+    lefts = [_offset(b, a, a_stride, I64(row)) for row in range(rows)]
     with cgutils.for_range(b, pairs) as loop:
         # A short tile waits on memory, not on arithmetic, so it asks for every line.
         for line in range(strips if rows < 4 else 1):
-            wanted = offset(at(b, ahead, I8), ahead_step, loop.index, I64(line * LINE))
-            call(b, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(2), I32(1))
-        for part in range(form.passes):
+            _prefetch(b, _offset(b, at(b, ahead, I8), ahead_step, loop.index, line * LINE))
+        for part in range(passes):
             columns = [
-                b.load(at(b, offset(panel, panel_stride, loop.index, I64(strip * LANES)), INTS), align=4)
+                b.load(at(b, _offset(b, panel, panel_stride, loop.index, strip * LANES), INTS), align=4)
                 for strip in range(strips)
             ]
             for row, strip in cells:
-                left = b.gep(lefts[row], [b.mul(loop.index, I64(2))])
-                b.store(form.step(b, left, columns[strip], b.load(sums[row, strip]), part), sums[row, strip])
+                left = _offset(b, lefts[row], I64(2), loop.index)
+                b.store(step(b, left, columns[strip], b.load(sums[row, strip]), part), sums[row, strip])
             _fence(b)
     for cell in cells:
-        result = b.load(sums[cell])
-        b.store(result if form.sums is FLOATS else b.sitofp(result, FLOATS), outputs[cell], align=4)
-    b.ret_void()
-    return function
+        b.store(b.load(sums[cell]), outputs[cell], align=4)
 
 
-def _tile(form: _Form, widths: range) -> Any:
+@contextmanager
+def _records(b: Any, codec: Codec, panel: Any, pairs: Any, group: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """A loop over a panel's records. It yields the record, its first pair and its number of steps."""
+    size = b.add(b.mul(group, I64(PANEL * codec.bits // 16)), I64(codec.header * PANEL))
+    with cgutils.for_range_slice(b, I64(0), pairs, group) as (first, index):
+        left = b.sub(pairs, first)
+        count = b.select(b.icmp_signed("<", left, group), left, group)
+        yield _offset(b, panel, size, index), first, b.udiv(count, I64(STEP_PAIRS))
+
+
+def _decoded(b: Any, codec: Codec, record: Any, step: Any, pair: int, strip: int) -> Any:
+    def load(count: Any, row: int) -> Any:
+        words = _offset(b, record, I64(codec.planes * PANEL), count, row * PANEL + strip * LANES)
+        return b.load(at(b, words, PAIRS), align=4)
+
+    plane, part = divmod(pair, STEP_PAIRS // codec.planes)
+    return codec.decode(b, load(step, codec.header + plane), part, lambda: load(I64(0), 1))
+
+
+def _fixed(codec: Codec, rows: int, b: Any, *arguments: Any) -> None:
+    a, a_stride, a_scales, panel, pairs, group, c, ahead, ahead_step = arguments
+    cells = [(row, strip) for row in range(rows) for strip in range(ISA.strips)]
+    lefts = [_offset(b, a, a_stride, I64(row)) for row in range(rows)]
+    with _records(b, codec, panel, pairs, group) as (record, first, steps):
+        sums = {cell: cgutils.alloca_once_value(b, INTS(None)) for cell in cells}
+        with cgutils.for_range(b, steps) as loop:
+            start = b.add(first, b.mul(loop.index, I64(STEP_PAIRS)))
+            for line in range(codec.planes * ISA.strips if rows < TILE_ROWS - 1 else codec.planes):
+                _prefetch(b, _offset(b, at(b, ahead, I8), ahead_step, start, line * LINE))
+            for pair in range(STEP_PAIRS):
+                columns = [_decoded(b, codec, record, loop.index, pair, strip) for strip in range(ISA.strips)]
+                for row, strip in cells:
+                    x = _pair(b, _offset(b, lefts[row], I64(2), start, 2 * pair))
+                    b.store(
+                        b.add(b.load(sums[row, strip]), _integer_dot(b, x, columns[strip])), sums[row, strip]
+                    )
+                if rows > 2:
+                    _fence(b)
+        for row, strip in cells:
+            output = at(b, b.gep(c, [I64(row * PANEL + strip * LANES)]), FLOATS)
+            scales = b.load(at(b, b.gep(record, [I64(strip * LANES)]), FLOATS), align=4)
+            v = b.fmul(b.sitofp(b.load(sums[row, strip]), FLOATS), scales)
+            row_scale = broadcast(b, b.load(b.gep(a_scales, [I64(row)])))
+            b.store(multiply_add(b, v, row_scale, b.load(output, align=4)), output, align=4)
+
+
+def _expanding(codec: Codec, b: Any, panel: Any, pairs: Any, group: Any, target: Any) -> None:
+    def put(record: Any, step: Any, row: int, strip: int, v: Any) -> None:
+        words = _offset(b, record, I64(STEP_PAIRS * PANEL), step, row * PANEL + strip * LANES)
+        b.store(v, at(b, words, v.type), align=4)
+
+    with _records(b, codec, panel, pairs, group) as (record, first, steps):
+        copy = _offset(b, target, I64(PANEL), b.add(first, b.udiv(first, group)))
+        for strip in range(ISA.strips):
+            put(copy, I64(0), 0, strip, b.load(at(b, b.gep(record, [I64(strip * LANES)]), INTS), align=4))
+        with cgutils.for_range(b, steps) as loop:
+            for strip in range(ISA.strips):
+                numbers = [_decoded(b, codec, record, loop.index, pair, strip) for pair in range(STEP_PAIRS)]
+                for pair, v in enumerate(numbers):
+                    put(copy, loop.index, 1 + pair, strip, v)
+
+
+def _dispatch(b: Any, name: str, key: Any, bodies: dict[int, Callable[..., None]], *arguments: Any) -> None:
+    """Call the body that `key` names. Each is emitted once in a module, as a function."""
+    kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+    done = b.append_basic_block()
+    cases = b.switch(key, done)
+    for number, body in bodies.items():
+        function = b.module.globals.get(f"{name}_{number}")
+        if function is None:
+            function = ir.Function(b.module, kind, f"{name}_{number}")
+            function.linkage = "internal"
+            function.attributes.add("noinline")
+            body(inner := ir.IRBuilder(function.append_basic_block()), *function.args)
+            inner.ret_void()
+        b.position_at_end(case := b.append_basic_block())
+        cases.add_case(I64(number), case)
+        b.call(function, arguments)
+        b.branch(done)
+    b.position_at_end(done)
+
+
+def _floating_tile(widths: range) -> Any:
+    bodies: dict[int, Callable[..., None]] = {
+        strips * TILE_ROWS + rows: partial(_floating, rows, strips) for strips in widths for rows in _HEIGHTS
+    }
+
     def tile(
         b: Any,
         rows: int,
         strips: int,
-        a: Pointer,
+        a: Activations,
         a_stride: int,
         panel: Words,
         panel_stride: int,
         pairs: int,
         c: Floats,
         c_stride: int,
-        resume: bool,  # go on from the sums in `c`; not for fixed point
+        resume: bool,  # go on from the sums in `c`, and not from zero
         ahead: Words,  # prefetched meanwhile, `ahead_step` bytes for each pair
         ahead_step: int,
     ) -> None:
-        assert a.type.pointee == (F32 if form.step is _widening else I16)
-        arguments: list[Any] = [
-            a,
-            a_stride,
-            panel,
-            panel_stride,
-            pairs,
-            c,
-            c_stride,
-            resume,
-            ahead,
-            ahead_step,
-        ]
-        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-        done = b.append_basic_block()
-        shapes = b.switch(b.add(b.mul(strips, I64(TILE_ROWS)), rows), done)
-        for width in widths:
-            for height in range(1, TILE_ROWS + 1):
-                b.position_at_end(case := b.append_basic_block())
-                shapes.add_case(I64(width * TILE_ROWS + height), case)
-                b.call(_define(b.module, form, height, width, kind), arguments)
-                b.branch(done)
-        b.position_at_end(done)
+        arguments = a, a_stride, panel, panel_stride, pairs, c, c_stride, resume, ahead, ahead_step
+        _dispatch(b, "floating_tile", b.add(b.mul(strips, I64(TILE_ROWS)), rows), bodies, *arguments)
 
     return primitive(tile)
 
 
-cache_tile = _tile(_FLOATING, range(1, STRIPS + 1))
-weight_tile = _tile(_FIXED if ISA.fixed_point else _FLOATING, range(STRIPS, STRIPS + 1))
+cache_tile = _floating_tile(range(1, ISA.strips + 1))
+bf16_tile = _floating_tile(range(ISA.strips, ISA.strips + 1))
+
+
+@primitive
+def fixed_tile(
+    b: Any,
+    codec: int,
+    rows: int,
+    a: Halves,
+    a_stride: int,
+    a_scales: Floats,  # [rows]
+    panel: Words,
+    pairs: int,
+    group: int,  # pairs in a record
+    c: Floats,  # [rows, PANEL]
+    ahead: Words,
+    ahead_step: int,
+) -> None:
+    """A record's sums are exact integers, so its codes give the same bits as their expansion does."""
+    bodies: dict[int, Callable[..., None]] = {
+        number * TILE_ROWS + height: partial(_fixed, CODECS[number], height)
+        for number in range(INT16, len(CODECS))
+        for height in _HEIGHTS
+    }
+    arguments = a, a_stride, a_scales, panel, pairs, group, c, ahead, ahead_step
+    _dispatch(b, "fixed_tile", b.add(b.mul(codec, I64(TILE_ROWS)), rows), bodies, *arguments)
+
+
+@primitive
+def expand(b: Any, codec: int, panel: Words, pairs: int, group: int, target: Words) -> None:
+    """Write the same records in INT16, for many tiles to read."""
+    bodies: dict[int, Callable[..., None]] = {
+        number: partial(_expanding, CODECS[number]) for number in range(INT16, len(CODECS))
+    }
+    _dispatch(b, "expand", codec, bodies, panel, pairs, group, target)
