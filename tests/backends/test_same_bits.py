@@ -34,7 +34,7 @@ def assert_same_bits(name, prompts):
     blocks = sum(-(-len(output.prompt_token_ids) // 16) for output in outputs)
     with LLM(name, block_size=16, num_gpu_blocks_override=blocks, max_num_batched_tokens=37) as llm:
         assert run(llm, prompts)[0] == alone
-        assert llm._frontend.engine._steps.scheduler.preemptions
+        assert llm._frontend.engine.snapshot().counters.preemptions
 
 
 def test_a_real_model():

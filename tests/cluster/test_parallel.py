@@ -62,7 +62,7 @@ def test_choices_finish_with_the_same_bits_when_the_cache_runs_out(checkpoint, t
     params = SamplingParams(n=4, seed=3, max_tokens=50, logprobs=1, presence_penalty=1, ignore_eos=True)
     with split(checkpoint("llama-80"), tp, pp, block_size=16, num_gpu_blocks_override=12) as llm:
         crowded = llm.generate(prompts, params)
-        assert llm._frontend.engine._steps.scheduler.preemptions
+        assert llm._frontend.engine.snapshot().counters.preemptions
         alone = [llm.generate(prompt, SamplingParams(**vars(params) | {"n": 1}))[0] for prompt in prompts]
     assert [len(choice.token_ids) for output in crowded for choice in output.outputs] == [50] * 8
     assert [output.outputs[0] for output in crowded] == [output.outputs[0] for output in alone]

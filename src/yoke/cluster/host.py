@@ -14,7 +14,7 @@ from yoke import resources
 from yoke.cluster.process import WorkerProcess
 from yoke.config import EngineConfig
 from yoke.doctor.cards import Card, usable_cards
-from yoke.protocol import Command, Failed, Report, Station
+from yoke.protocol import Command, Failed, Parcel, Report, Station
 
 Hear = Callable[[int, Report], None]  # takes a rank and what it reports
 
@@ -37,7 +37,7 @@ class Host(Protocol):
         """Start a worker for each rank, on the card of that index."""
 
     def send(self, command: Command) -> None:
-        """To each of its workers."""
+        """To each of its workers, or a `Parcel` to the one that it names."""
 
     def halt(self) -> None:
         """Stop its workers, if it has any. They are not heard from again."""
@@ -84,7 +84,8 @@ class LocalHost:
 
     def send(self, command: Command) -> None:
         for worker in self._workers:
-            worker.send(command)
+            if not isinstance(command, Parcel) or command.rank == worker.rank:
+                worker.send(command)
 
     def halt(self) -> None:
         for worker in self._workers:

@@ -17,7 +17,7 @@ class WorkerProcess:
     def __init__(
         self, station: Station, channel: Channel, theirs: socket.socket, hear: Callable[[Report], None]
     ) -> None:
-        self._rank, self._channel = station.rank, channel
+        self.rank, self._channel = station.rank, channel
         self._process = subprocess.Popen(
             # -P: a file in the working directory must not shadow a module.
             [sys.executable, "-P", "-m", "yoke.worker", str(theirs.fileno())],
@@ -53,4 +53,4 @@ class WorkerProcess:
         ending = f"exited with status {status}"
         if status < 0:
             ending = f"was ended by signal {-status} ({signal.strsignal(-status)})"
-        hear(Failed(f"Worker {self._rank} (pid {self._process.pid}) {ending}."))
+        hear(Failed(f"Worker {self.rank} (pid {self._process.pid}) {ending}."))

@@ -193,43 +193,15 @@ class CpuBackend(Backend):
 
     def sample(self, draws: Draws) -> Later[list[int]]:
         tokens = np.empty(len(draws.settings), np.int64)
-        self._team.run(
-            sampling.draw,
-            len(tokens) if self._place.speaks else 0,
-            logits=self._logits.array,
-            stride=self._logits.stride,
-            vocab=self._vocab,
-            settings=draws.settings,
-            bias_tokens=draws.bias_tokens,
-            bias_values=draws.bias_values,
-            history=draws.history,
-            tokens=tokens,
-        )
+        if self._place.speaks:
+            tokens = sampling.draw_tokens(self._team, self._logits, draws)
         self._drawn = self._peers.share(tokens)
-        drawn = self._drawn.tolist()
-        return lambda: drawn
+        return self._drawn.tolist
 
     def score(self, rows: Sequence[int], tokens: Sequence[int] | None, top: int) -> Later[list[Score]]:
-        logprobs, standings = (
-            np.zeros((len(rows), 1 + top), np.float32),
-            np.zeros((len(rows), 1 + top), np.int64),
-        )
-        self._team.run(
-            sampling.score,
-            len(rows),
-            logits=self._logits.array,
-            stride=self._logits.stride,
-            vocab=self._vocab,
-            rows=np.array(rows, np.int64),
-            tokens=self._drawn[rows].clip(0) if tokens is None else np.array(tokens, np.int64),
-            top=top,
-            logprobs=logprobs,
-            standings=standings,
-        )
-        return lambda: [
-            Score(logprob[0], standing[0], standing[1:], logprob[1:])
-            for logprob, standing in zip(logprobs.tolist(), standings.tolist(), strict=True)
-        ]
+        scored = self._drawn[rows] if tokens is None else tokens
+        scores = sampling.score_tokens(self._team, self._logits, rows, scored, top)
+        return lambda: scores
 
     def _new_stream(self) -> Buffer:
         return self._tape.buffer(len(self._batch.tokens), self._width, np.float32, self._batch.token_count)

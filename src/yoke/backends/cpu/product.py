@@ -120,7 +120,8 @@ def product(
                 else:
                     fixed_tile(
                         form, rows, x + (row * x_stride + start), x_stride,
-                        x_scales + (stretch * most_rows + row), weights, pairs, group // 2, c, ahead, ahead_step,
+                        x_scales + (stretch * most_rows + row),
+                        weights, pairs, group // 2, c, ahead, ahead_step,
                     )  # fmt: skip
                 if stretch + 1 == stretches and part + 1 == parts:
                     at = row * y_stride + column * PANEL
