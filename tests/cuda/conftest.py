@@ -4,13 +4,16 @@ import os
 from unittest import mock
 
 import pytest
+import torch
 
 SETTINGS = {"TRITON_INTERPRET": "0" if os.environ.get("YOKE_TEST_GPU") else "1"}
 
 # Triton decides how a kernel runs when it is defined. Other tests must not inherit the choice.
 with mock.patch.dict(os.environ, SETTINGS):
-    import yoke.backends.cuda.backend  # noqa: F401
+    from rigs import LLAMA, dummy_config, open_backend
+
     from yoke.backends.cuda.card import open_card
+    from yoke.model_config import read_model_config
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -22,6 +25,12 @@ def environment():
 @pytest.fixture(scope="module")
 def card(environment):
     return open_card(0, pinned=True)
+
+
+@pytest.fixture
+def reference(tmp_path):
+    torch.manual_seed(0)
+    return open_backend(dummy_config(tmp_path, LLAMA), read_model_config(tmp_path), None)[0]
 
 
 def pytest_generate_tests(metafunc):

@@ -7,16 +7,17 @@ import msgspec
 import numpy as np
 import pytest
 import torch
-from rigs import LLAMA, dummy_config, open_backend
+from cuda_values import assert_close, noise, packed, random_weight
 
-from yoke.backends.base import Heads
-from yoke.backends.batch import Batch, stand_in
+from yoke.backends.base import HeadNorms, Heads
+from yoke.backends.batch import IMAGE, Batch, stand_in
 from yoke.backends.cuda import rowwise
 from yoke.backends.cuda.attention import Attention
-from yoke.backends.cuda.inputs import Inputs
+from yoke.backends.cuda.inputs import TOKEN_FIELDS, Inputs
 from yoke.backends.reference.backend import Dense
+from yoke.backends.weights import dense
 from yoke.layers.rope import rotation_table
-from yoke.model_config import Rope, read_model_config
+from yoke.model_config import Rope
 from yoke.protocol import NOT_FINITE, Admission, Chunk
 from yoke.sampling import Sampler
 from yoke.shard import Span
@@ -25,27 +26,8 @@ from yoke.worker.rows import RowTable
 pytestmark = pytest.mark.triton
 
 
-@pytest.fixture
-def reference(tmp_path):
-    torch.manual_seed(0)
-    return open_backend(dummy_config(tmp_path, LLAMA), read_model_config(tmp_path), None)[0]
-
-
-def noise(card, dtype, *shape):
-    """The same numbers, on the card and in float32."""
-    values = torch.randn(shape).to(getattr(torch, dtype))
-    return values.to(card.device, copy=True), values.float()
-
-
-def assert_close(got, expected):
-    tolerance = 4 * torch.finfo(got.dtype).eps
-    torch.testing.assert_close(got.float().cpu(), expected, atol=tolerance, rtol=tolerance)
-
-
-def heads(queries, group, size, window=None):
-    return Heads(
-        Span(*queries), Span(queries[0] // group, math.ceil(queries[1] / group)), group, size, window
-    )
+def heads(queries, group, size, **options):
+    return Heads(Span(*queries), Span(queries[0] // group, math.ceil(queries[1] / group)), group, size, **options)
 
 
 def attend(card, dtype, reference, heads, block_size, rope, contexts, steps, pieces=6, padding=0):
@@ -58,6 +40,8 @@ def attend(card, dtype, reference, heads, block_size, rope, contexts, steps, pie
     attention = Attention(card, heads)
     inputs = Inputs(card, batch, attention.tile_tokens, pieces)
     rotation = rotation_table(Rope(1e4, "default"), heads.size, longest) if rope else None
+    gains = torch.rand(2, heads.size) + 0.5
+    norms = [HeadNorms(*each, 0.1) if rope == "normed" else None for each in (gains.to(card.device), gains)]
 
     exact_cache = reference.cache(heads, blocks.numel(), block_size).fill_(math.nan)
     for row, context in enumerate(contexts):
@@ -73,13 +57,15 @@ def attend(card, dtype, reference, heads, block_size, rope, contexts, steps, pie
         for chunk, length in zip(chunks, step, strict=True):
             chunk.start, chunk.stop = chunk.stop, chunk.stop + length
         table.fill_batch(chunks)
+        batch.coordinates[:] = torch.randint(longest, batch.coordinates.shape).numpy()
         chunks = [msgspec.structs.replace(chunk, blocks=[]) for chunk in chunks]
         shape = inputs.fill(inputs.padded(len(step) + padding) if max(step) == 1 else None)
         qkv, exact = noise(card, dtype, shape.tokens, (len(heads.queries) + 2 * len(heads.kv)) * heads.size)
-        got = attention(qkv, heads, cache, rope and rotation.to(card.device), inputs.tables(shape))
+        got = attention(qkv, heads, cache, rope and rotation.to(card.device), norms[0], inputs.tables(shape))
         reference.capture(SimpleNamespace(forward=lambda: None), batch)
         reference.forward()
-        assert_close(got[: sum(step)], reference.attention(exact[: sum(step)], heads, exact_cache, rotation))
+        expected = reference.attention(exact[: sum(step)], heads, exact_cache, rotation, norms[1])
+        assert_close(got[: sum(step)], expected)
     written = cache.float().cpu().transpose(0, 1).reshape(exact_cache.shape)
     assert torch.equal(written.isnan(), exact_cache.isnan())
 
@@ -88,10 +74,10 @@ def attend(card, dtype, reference, heads, block_size, rope, contexts, steps, pie
     ("heads", "block_size", "rope"),
     [
         (heads((0, 8), 4, 128), 64, True),
-        (heads((5, 16), 7, 80), 48, True),  # part of a group, a whole one, and part of a third
+        (heads((5, 16), 7, 80, sections=(7, 20, 13)), 48, "normed"),  # part of a group, a whole one, and part of a third
         (heads((0, 1), 1, 256), 16, None),
         (heads((0, 19), 19, 16), 32, True),  # more heads to a group than a decode tile has rows
-        (heads((0, 3), 3, 48, window=70), 16, True),
+        (heads((0, 3), 3, 48, window=70, scale=0.05), 16, "normed"),
         (heads((0, 2), 2, 64, window=1), 16, None),
         (heads((4, 4), 2, 64), 16, True),
     ],
@@ -117,7 +103,7 @@ def test_a_cache_beyond_32_bit_offsets(card, dtype):
     inputs = Inputs(card, batch, 1, 1)
     qkv, exact = noise(card, dtype, 1, 3 * 64)
     assert_close(
-        Attention(card, layer)(qkv, layer, cache, None, inputs.tables(inputs.fill(None))), exact[:, 128:]
+        Attention(card, layer)(qkv, layer, cache, None, None, inputs.tables(inputs.fill(None))), exact[:, 128:]
     )
     assert_close(cache[:, -16].flatten(), exact[0, 64:])
 
@@ -142,9 +128,12 @@ def test_activations(card, dtype, reference, activation, gated):
     assert_close(rowwise.activate(x, activation, gated), expected)
 
 
-def test_embedding(card, dtype):
-    table, exact = noise(card, dtype, 5, 1030)
-    tokens = np.zeros((6, 4), np.int32)
-    tokens[:, 0] = [9, 10, 14, 15, stand_in(1), stand_in(0)]
-    got = rowwise.embed(table, 10, card.upload(tokens), card.upload(np.array([NOT_FINITE, 12])))
-    assert_close(got, exact[[0, 0, 4, 0, 2, 0]] * torch.tensor([0, 1, 1, 0, 1, 0])[:, None])
+@pytest.mark.parametrize("kind", ["dense", "int4", "int8", "fp8"])
+def test_embedding(card, dtype, kind):
+    weight = random_weight(kind, 5, 1030, 48, zeros=kind == "int4", padding=26 if kind == "int8" else None)
+    table = weight.to(card.device, getattr(torch, dtype)) if kind == "dense" else packed(card, dtype, weight)
+    tokens = np.zeros((7, TOKEN_FIELDS.value), np.int32)
+    tokens[:, 0] = [9, 10, 14, 15, stand_in(1), stand_in(0), IMAGE]
+    got = rowwise.embed(table, 10, 30, card.upload(tokens), card.upload(np.array([NOT_FINITE, 12])))
+    found = torch.tensor([0, 1, 1, 0, 1, 0, 0])[:, None]
+    assert_close(got, 30 * dense(weight).float()[[0, 0, 4, 0, 2, 0, 0]] * found)

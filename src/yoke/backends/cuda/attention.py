@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from yoke.backends.base import Heads
+from yoke.backends.base import HeadNorms, Heads
 from yoke.backends.cuda.card import Card
 from yoke.backends.cuda.inputs import MERGE_FIELDS, MOST_PIECES, PAGE, TILE_FIELDS, TOKEN_FIELDS, Tables
 
@@ -46,9 +46,9 @@ class Attention:
         self.pieces = math.ceil(programs / max(1, _programs(heads, self._short)))
 
     def __call__(
-        self, qkv: Tensor, heads: Heads, cache: Tensor, rotation: Tensor | None, tables: Tables
+        self, qkv: Tensor, heads: Heads, cache: Tensor, rotation: Tensor | None, norms: HeadNorms | None, tables: Tables
     ) -> Tensor:
-        """The queries in `qkv` are rotated in place. Rows of padding come out holding anything."""
+        """The queries in `qkv` are normed and rotated in place. Rows of padding come out holding anything."""
         queries, kv_heads, size = len(heads.queries), len(heads.kv), heads.size
         out = qkv.new_empty(len(qkv), queries * size)
         if not queries:
@@ -61,8 +61,9 @@ class Attention:
         _store[len(qkv), math.ceil((queries + 2 * kv_heads) / _STORED_HEADS.value)](
             *layout,
             tables.tokens,
-            weights if rotation is None else rotation,
-            int(rotation is not None),
+            *((weights, 0) if rotation is None else (rotation, 1)),
+            *_axes(heads),
+            *((weights, weights, 0.0, 0) if norms is None else (norms.query, norms.key, float(norms.eps), 1)),
             DIMS=self._dims,
         )
         for tiles, tiling in ((tables.long, self._long), (tables.short, self._short)):
@@ -73,7 +74,7 @@ class Attention:
                     heads.group,
                     heads.queries.start - heads.kv.start * heads.group,
                     heads.window or _NO_WINDOW,
-                    math.log2(math.e) / math.sqrt(size),
+                    math.log2(math.e) * (heads.scale or size**-0.5),
                     ROWS=tiling.rows,
                     KEYS=tiling.keys,
                     DIMS=self._dims,
@@ -91,10 +92,18 @@ def _programs(heads: Heads, tiling: Tiling) -> int:
     return len(heads.kv) * math.ceil(heads.group / tiling.rows)
 
 
+def _axes(heads: Heads) -> tuple[int, int, int]:
+    """The field of a token's record that turns the first frequency, and where the next two take over."""
+    if not heads.sections:
+        return 1, heads.size, heads.size
+    time, height, _ = heads.sections
+    return 3, time, time + height
+
+
 _COUNTS = ["row_pages", "slots", "queries", "kv_heads"]
 
 
-@triton.jit(do_not_specialize=[*_COUNTS, "rotates"])
+@triton.jit(do_not_specialize=[*_COUNTS, "rotates", "field", "second_axis", "third_axis", "normed"])
 def _store(
     qkv: tl.tensor,
     cache: tl.tensor,
@@ -107,6 +116,13 @@ def _store(
     tokens: tl.tensor,
     rotation: tl.tensor,  # not read unless `rotates`
     rotates: tl.tensor,
+    field: tl.tensor,
+    second_axis: tl.tensor,
+    third_axis: tl.tensor,
+    query_norm: tl.tensor,  # neither is read unless `normed`
+    key_norm: tl.tensor,
+    eps: tl.tensor,
+    normed: tl.tensor,
     DIMS: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
@@ -122,10 +138,17 @@ def _store(
     first = tl.load(source, held, 0.0).to(tl.float32)
     second = tl.load(source + half, held, 0.0).to(tl.float32)
 
-    angles = rotation + position.to(tl.int64) * size + dim
-    turned = held & (head < (queries + kv_heads) * rotates)
-    cos = tl.load(angles, turned, 1.0)
-    sin = tl.load(angles + half, turned, 0.0)
+    turned = head < queries + kv_heads  # values pass as they are
+    if normed != 0:
+        scale = tl.rsqrt(tl.sum(first * first + second * second, 1)[:, None] / size + eps)
+        gains = tl.where(head < queries, query_norm + dim, key_norm + dim)
+        first = tl.where(turned, first * scale * tl.load(gains, held, 0.0), first)
+        second = tl.where(turned, second * scale * tl.load(gains + half, held, 0.0), second)
+
+    axis = (dim >= second_axis).to(tl.int32) + (dim >= third_axis).to(tl.int32)
+    angles = rotation + tl.load(tokens + token * TOKEN_FIELDS + field + axis).to(tl.int64) * size + dim
+    cos = tl.where(turned, tl.load(angles, dim < half * rotates, 1.0), 1.0)
+    sin = tl.where(turned, tl.load(angles + half, dim < half * rotates, 0.0), 0.0)
     low = (first * cos - second * sin).to(qkv.dtype.element_ty)
     high = (second * cos + first * sin).to(qkv.dtype.element_ty)
 

@@ -6,7 +6,7 @@ are launched kernel by kernel, while the step before them runs.
 
 import bisect
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,15 +15,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from yoke.backends.base import Backend, Event, HeadNorms, Heads, Later, Model, Room
-from yoke.backends.batch import DRAW, Batch, Draws
+from yoke.backends.base import Backend, Event, HeadNorms, Heads, Later, Model, Room, Routing
+from yoke.backends.batch import DRAW, IMAGE, Batch, Draws
 from yoke.backends.collectives import Collectives
-from yoke.backends.cuda import rowwise, sampling
+from yoke.backends.cuda import product, rowwise, sampling
 from yoke.backends.cuda.attention import Attention
 from yoke.backends.cuda.card import Card
 from yoke.backends.cuda.inputs import Inputs, Shape
-from yoke.backends.reference.backend import Dense
-from yoke.backends.weights import Weight, dense
+from yoke.backends.cuda.experts import Experts
+from yoke.backends.cuda.packing import Packed
+from yoke.backends.weights import Quantized, Weight, dense
 from yoke.config import EngineConfig
 from yoke.errors import StartError
 from yoke.model_config import Activation, ModelConfig
@@ -48,6 +49,13 @@ class Stream:
         return self.values
 
 
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    weight: Tensor | Packed
+    bias: Tensor | None
+    gated: bool
+
+
 class CudaBackend(Backend):
     kv_bytes = 2
     logit_rows = 256
@@ -59,12 +67,12 @@ class CudaBackend(Backend):
             raise StartError(f"On a GPU, a vocabulary can have at most {sampling.LARGEST_VOCAB} tokens.")
         self._config, self._model_config = config, model
         self._place, self._card, self._collectives = place, card, collectives
-        self._dtype = _choose_dtype(config, card)
+        self.device, self.dtype = card.device, _choose_dtype(config, card)
         self._graphed = collectives.capturable and not config.enforce_eager
         # A launch that waits for the card would keep the result of the step before from the core.
         self.depth = 2 if collectives.capturable and card.overlaps else 1
         mode = "graphs" if self._graphed else "eager"
-        self.description = f"cuda ({card.name}, {str(self._dtype).removeprefix('torch.')}, {mode})"
+        self.description = f"cuda ({card.name}, {str(self.dtype).removeprefix('torch.')}, {mode})"
         heads = Heads(place.shard.heads, place.shard.kv_heads, model.heads // model.kv_heads, model.head_size)
         self._attention = Attention(card, heads)
         self._drawn = torch.zeros(config.max_num_seqs, dtype=torch.int64, device=card.device)  # by row
@@ -80,10 +88,17 @@ class CudaBackend(Backend):
             self._passed += 1
         return self._passed
 
-    def matrix(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Dense:
-        weight = dense(weight)
-        keep = partial(self._keep, dtype=self._dtype)
-        return Dense(keep(weight), None if bias is None else keep(bias), gated)
+    def matrix(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        kept: Tensor | Packed
+        if isinstance(weight, Quantized) and all(weight.shape):
+            kept = Packed(weight, 1, self.dtype, self.device)
+            kept.put(0, weight)
+        else:
+            kept = self._keep(dense(weight), self.dtype)
+        return Matrix(kept, None if bias is None else self._keep(bias, self.dtype), gated)
+
+    def experts(self, routing: Routing, weights: Iterable[tuple[Weight, Weight]]) -> Experts:
+        return Experts(routing, weights, self.dtype, self.device)
 
     def vector(self, values: Tensor) -> Tensor:
         return self._keep(values, torch.float32)
@@ -91,24 +106,37 @@ class CudaBackend(Backend):
     def cache(self, heads: Heads, blocks: int, block_size: int) -> Tensor:
         return self._empty(2 * len(heads.kv), blocks * block_size, heads.size)
 
-    def embed(self, table: Dense, vocab: Span, positions: Tensor | None, scale: float = 1.0) -> Stream:
+    def embed(self, table: Matrix, vocab: Span, positions: Tensor | None, scale: float = 1.0) -> Stream:
         tokens = self._tables.tokens
-        x = rowwise.embed(table.weight, vocab.start, tokens, self._drawn)
-        self._collectives.all_reduce(x)
-        return Stream(x, None if positions is None else positions.index_select(0, tokens[:, 1]).to(x.dtype))
+        x = rowwise.embed(table.weight, vocab.start, scale, tokens, self._drawn)
+        for start, features in self._batch.features:
+            x[start : start + len(features)] = features
+        addend = None if positions is None else positions.index_select(0, tokens[:, 1]).to(x.dtype)
+        return Stream(self._sum(x), addend)
 
     def norm(self, x: Stream, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         addend, x.addend = x.addend, None
         return rowwise.add_and_norm(x.values, addend, weight, bias, eps)
 
-    def linear(self, x: Tensor, matrix: Dense, activation: Activation | None = None) -> Tensor:
-        y = functional.linear(x, matrix.weight, matrix.bias)
+    def linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
+        if isinstance(matrix.weight, Packed):
+            y = product.multiply(x, matrix.weight, matrix.bias, self._card.processors)
+        else:
+            y = functional.linear(x, matrix.weight, matrix.bias)
         return rowwise.activate(y, activation, matrix.gated) if activation else y
 
-    def add_linear(self, residual: Stream, x: Tensor, matrix: Dense) -> Stream:
-        y = self.linear(x, matrix)
-        self._collectives.all_reduce(y)
-        return Stream(residual.settled(), y)
+    def add_linear(self, residual: Stream, x: Tensor, matrix: Matrix) -> Stream:
+        return Stream(residual.settled(), self._sum(self.linear(x, matrix)))
+
+    def add_normed(self, residual: Stream, x: Tensor, matrix: Matrix, weight: Tensor, eps: float) -> Stream:
+        y = self._sum(self.linear(x, matrix))
+        return Stream(residual.settled(), rowwise.add_and_norm(y, None, weight, None, eps))
+
+    def add_experts(
+        self, residual: Stream, x: Tensor, router: Matrix, experts: Experts, activation: Activation
+    ) -> Stream:
+        y = experts(x, self.linear(x, router), self._tables.tokens, activation)
+        return Stream(residual.settled(), self._sum(y))
 
     def attention(
         self,
@@ -120,9 +148,9 @@ class CudaBackend(Backend):
     ) -> Tensor:
         if self._marks_layers:
             self.mark()
-        return self._attention(qkv, heads, cache, rotation, self._tables)
+        return self._attention(qkv, heads, cache, rotation, norms, self._tables)
 
-    def logits(self, x: Tensor, head: Dense) -> Tensor:
+    def logits(self, x: Tensor, head: Matrix) -> Tensor:
         own, place = self.linear(x, head), self._place
         if len(place.stage) == 1:
             return own
@@ -142,6 +170,13 @@ class CudaBackend(Backend):
     def send(self, x: Stream) -> None:
         self._collectives.send(x.settled())
 
+    def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+        self.mark()  # a large image must not look like a hang
+        weight = matrix.weight
+        if isinstance(weight, Packed):  # by one kernel at any size, so that no image needs another compiled
+            return product.multiply_expanded(x.contiguous(), weight, matrix.bias)
+        return functional.linear(x, weight, matrix.bias)
+
     def room(self, model: Model) -> Room:
         """The rehearsal also compiles every kernel that a step can launch."""
         config = self._config
@@ -151,10 +186,12 @@ class CudaBackend(Backend):
         self._bind(
             model, Batch(tokens, config.max_num_seqs, -(-context // config.block_size), config.block_size)
         )
-        needed, (free, total) = self._card.measure(partial(self._rehearse, tokens))
+        kept = _SPARE_BYTES
         if self._buckets:  # graphs keep their activations in a pool of their own
-            free -= needed * self._buckets[-1] // tokens + len(self._buckets) * _GRAPH_BYTES
-        return Room(max(free - _SPARE_BYTES, 0), total)
+            pool, _ = self._card.measure(partial(self._run_padding, self._inputs.padded(self._buckets[-1])))
+            kept += pool + len(self._buckets) * _GRAPH_BYTES
+        _, (free, total) = self._card.measure(partial(self._rehearse, tokens))
+        return Room(max(free - kept, 0), total)
 
     def capture(self, model: Model, batch: Batch) -> None:
         self._bind(model, batch)
@@ -166,7 +203,9 @@ class CudaBackend(Backend):
 
     def forward(self) -> None:
         tokens = int(self._batch.token_count[0])
-        if self._buckets and tokens == self._batch.chunk_count[0]:
+        # Only one rank has the features, but all must pad alike, or their collectives would differ in size.
+        sees = self._model_config.vision and IMAGE in self._batch.tokens[:tokens]
+        if self._buckets and tokens == self._batch.chunk_count[0] and not sees:
             bucket = self._buckets[bisect.bisect_left(self._buckets, tokens)]
             self._inputs.fill(self._inputs.padded(bucket))
             self._residual = self._graphs[bucket]()
@@ -212,12 +251,17 @@ class CudaBackend(Backend):
         stream: Stream = self._model.forward()
         return stream.settled()
 
-    def _rehearse(self, tokens: int) -> None:
-        """The largest step, all of it padding, with every option that needs memory or a kernel."""
-        shape = self._inputs.padded(min(tokens, len(self._drawn)))._replace(tokens=tokens, long=1)
+    def _run_padding(self, shape: Shape) -> None:
         self._inputs.clear(shape)
-        for _ in range(2):  # a step's stream and logits live on while the next step runs
-            self._residual = self._run(shape)
+        self._residual = self._run(shape)
+
+    def _rehearse(self, largest: int) -> None:
+        """Steps of nothing but padding, with every option that needs memory or a kernel.
+
+        The largest runs twice, since a step's stream and logits live on while the next step runs.
+        """
+        for tokens in (largest, largest, *(rows for rows in product.TELLING_ROWS if rows < largest)):
+            self._run_padding(self._inputs.padded(min(tokens, len(self._drawn)))._replace(tokens=tokens, long=1))
             if self._place.after:
                 continue
             picks = range(min(tokens, self.logit_rows))
@@ -227,11 +271,15 @@ class CudaBackend(Backend):
             if self._place.speaks:
                 self.score(picks, None, 1)
 
+    def _sum(self, own: Tensor) -> Tensor:
+        self._collectives.all_reduce(own)
+        return own
+
     def _keep(self, values: Tensor, dtype: torch.dtype) -> Tensor:
-        return torch.empty(values.shape, dtype=dtype, device=self._card.device).copy_(values)
+        return torch.empty(values.shape, dtype=dtype, device=self.device).copy_(values)
 
     def _empty(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=self._dtype, device=self._card.device)
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
 
     def _indices(self, indices: Sequence[int]) -> Tensor:
         return self._card.upload(np.array(indices, np.int64))

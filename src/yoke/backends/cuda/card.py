@@ -139,7 +139,7 @@ class Interpreter(Card):
     shared_bytes = 0
     has_bfloat16 = False  # its products in bfloat16 are wrong
     overlaps = True
-    largest_rehearsal = 2
+    largest_rehearsal = 1
 
     def __init__(self) -> None:
         np.seterr(all="ignore")  # kernels count on infinities, and a GPU makes them in silence

@@ -1,9 +1,9 @@
 """A batch as the kernels read it: four tables of int32 records, at fixed addresses on the card.
 
-    tokens   (token, position, row)                       one for each token; padding has row -1
+    tokens   (token, position, row, time, height, width)        one for each token; padding has row -1
     long     (first token, count, row, position, start, stop)   tiles of the chunks of several tokens
-    short    the same                                     pieces of the contexts of one-token chunks
-    merges   (token, first short tile, count)             for each context that is in several pieces
+    short    the same                                           pieces of the contexts of one-token chunks
+    merges   (token, first short tile, count)                   for each context that is in several pieces
 
 A tile attends from `count` tokens, the first of them at `position`, to the positions [start, stop).
 Padding has a count of 0.
@@ -20,7 +20,7 @@ from yoke.backends.batch import Batch, Indices
 from yoke.backends.cuda.card import Card
 
 # Records are padded to a multiple of 16 bytes, since Triton compiles a kernel anew for other alignments.
-TOKEN_FIELDS, TILE_FIELDS, MERGE_FIELDS = tl.constexpr(4), tl.constexpr(8), tl.constexpr(4)
+TOKEN_FIELDS, TILE_FIELDS, MERGE_FIELDS = tl.constexpr(8), tl.constexpr(8), tl.constexpr(4)
 PAGE = tl.constexpr(16)  # blocks are cut into pages of this many tokens, so one kernel serves any block size
 MOST_PIECES = tl.constexpr(128)
 _PIECE_UNIT = 64  # positions; a multiple of the keys that attention reads at a time
@@ -78,7 +78,7 @@ class Inputs:
         firsts, rows = batch.starts[:chunks], batch.rows[:chunks]
         lengths = batch.starts[1 : chunks + 1] - firsts
         single = lengths == 1
-        tokens = [batch.tokens[:count], batch.positions[:count], rows.repeat(lengths)]
+        tokens = [batch.tokens[:count], batch.positions[:count], rows.repeat(lengths), *batch.coordinates[:, :count]]
         long = self._tile(firsts[~single], lengths[~single], rows[~single]) if count > chunks else []
         short, merges = self._cut(firsts[single], rows[single])
         shape = shape or Shape(count, len(long[0]) if long else 0, len(short[0]), len(merges[0]))

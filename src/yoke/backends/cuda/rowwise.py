@@ -6,23 +6,31 @@ and scales the bound of a mask.
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from yoke.backends.cuda.inputs import TOKEN_FIELDS
+from yoke.backends.cuda.packing import Packed, read_plane
 from yoke.model_config import Activation
 
 _COLUMNS = tl.constexpr(1024)  # of one program
 _NORM_COLUMNS = tl.constexpr(4096)  # at a time
 
 
-def embed(table: Tensor, first_token: int, tokens: Tensor, drawn: Tensor) -> Tensor:
+def embed(table: Tensor | Packed, first_token: int, scale: float, tokens: Tensor, drawn: Tensor) -> Tensor:
     """Zeros for the tokens that `table` lacks. `drawn` has each row's last token."""
-    held, width = table.shape
-    out = table.new_empty(len(tokens), width)
-    _embed[len(tokens), math.ceil(width / _COLUMNS.value)](
-        table, tokens, drawn, out, first_token, held, width
+    arguments: tuple[object, ...]
+    if isinstance(table, Packed):
+        held, width, columns = table.outputs, table.inputs, table.columns
+        arguments, constants = (*table.arguments, table.order), table.constants
+    else:
+        held, width = table.shape
+        arguments, constants, columns = (table, None, None, None, None), {"KIND": "dense", "PLANES": 1, "DEPTH": 0}, width
+    out = torch.empty(len(tokens), width, dtype=table.dtype, device=tokens.device)
+    _embed[len(tokens), math.ceil(columns / _COLUMNS.value)](
+        tokens, drawn, out, first_token, held, width, columns, float(scale), *arguments, **constants
     )
     return out
 
@@ -57,21 +65,39 @@ def resolve(token: tl.tensor, drawn: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["first_token", "held"])
 def _embed(
-    table: tl.tensor,
     tokens: tl.tensor,
     drawn: tl.tensor,
     out: tl.tensor,
     first_token: tl.tensor,
     held: tl.tensor,
     width: tl.tensor,
+    columns: tl.tensor,
+    scale: tl.tensor,
+    words: tl.tensor,  # a dense table is not packed, and has nothing but these
+    factors: tl.tensor,
+    height: tl.tensor,
+    group: tl.tensor,
+    order: tl.tensor,
+    KIND: tl.constexpr,
+    PLANES: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     token = resolve(tl.load(tokens + index * TOKEN_FIELDS).to(tl.int64), drawn) - first_token
     column = tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
-    values = tl.load(
-        table + token * width + column, column < tl.where((token >= 0) & (token < held), width, 0), 0.0
-    )
-    tl.store(out + index * width + column, values, column < width)
+    found = column < tl.where((token >= 0) & (token < held), columns, 0)
+    if KIND == "dense":
+        values = tl.load(words + token * width + column, found, 0.0)
+    else:
+        step, plane = (column // (PLANES * DEPTH)).to(tl.int64), column // DEPTH % PLANES
+        word = tl.load(words + (step * height + token) * DEPTH + column % DEPTH, found, 0)
+        factor = tl.load(factors + column // group * height + token, found, 0)
+        values = read_plane((word >> plane * (16 // PLANES)).to(tl.int16), 0, factor, KIND, out.dtype.element_ty)
+    stored = column < columns
+    if order is not None:
+        column = tl.load(order + column, stored, -1)
+        stored = column >= 0
+    tl.store(out + index * width + column, (values.to(tl.float32) * scale).to(out.dtype.element_ty), stored)
 
 
 @triton.jit
