@@ -67,7 +67,7 @@ class CudaBackend(Backend):
             raise StartError(f"On a GPU, a vocabulary can have at most {sampling.LARGEST_VOCAB} tokens.")
         self._config, self._model_config = config, model
         self._place, self._card, self._collectives = place, card, collectives
-        self.device, self.dtype = card.device, _choose_dtype(config, card)
+        self.device, self.dtype = card.device, _choose_dtype(config, model, card)
         self._graphed = collectives.capturable and not config.enforce_eager
         # A launch that waits for the card would keep the result of the step before from the core.
         self.depth = 2 if collectives.capturable and card.overlaps else 1
@@ -294,7 +294,11 @@ def buckets(largest: int) -> list[int]:
     return sizes
 
 
-def _choose_dtype(config: EngineConfig, card: Card) -> torch.dtype:
+def _choose_dtype(config: EngineConfig, model: ModelConfig, card: Card) -> torch.dtype:
     if config.dtype == "bfloat16" and not card.has_bfloat16:
         raise StartError(f"{card.name} has no bfloat16. Use --dtype float16.")
-    return torch.bfloat16 if card.has_bfloat16 and config.dtype in ("auto", "bfloat16") else torch.float16
+    if card.has_bfloat16 and config.dtype in ("auto", "bfloat16"):
+        return torch.bfloat16
+    if model.overflows_float16:
+        raise StartError("This model's activations overflow float16. Use --dtype bfloat16 or float32.")
+    return torch.float16
