@@ -27,7 +27,9 @@ pytestmark = pytest.mark.triton
 
 
 def heads(queries, group, size, **options):
-    return Heads(Span(*queries), Span(queries[0] // group, math.ceil(queries[1] / group)), group, size, **options)
+    return Heads(
+        Span(*queries), Span(queries[0] // group, math.ceil(queries[1] / group)), group, size, **options
+    )
 
 
 def attend(card, dtype, reference, heads, block_size, rope, contexts, steps, pieces=6, padding=0):
@@ -74,7 +76,11 @@ def attend(card, dtype, reference, heads, block_size, rope, contexts, steps, pie
     ("heads", "block_size", "rope"),
     [
         (heads((0, 8), 4, 128), 64, True),
-        (heads((5, 16), 7, 80, sections=(7, 20, 13)), 48, "normed"),  # part of a group, a whole one, and part of a third
+        (
+            heads((5, 16), 7, 80, sections=(7, 20, 13)),
+            48,
+            "normed",
+        ),  # part of a group, a whole one, and part of a third
         (heads((0, 1), 1, 256), 16, None),
         (heads((0, 19), 19, 16), 32, True),  # more heads to a group than a decode tile has rows
         (heads((0, 3), 3, 48, window=70, scale=0.05), 16, "normed"),
@@ -103,7 +109,8 @@ def test_a_cache_beyond_32_bit_offsets(card, dtype):
     inputs = Inputs(card, batch, 1, 1)
     qkv, exact = noise(card, dtype, 1, 3 * 64)
     assert_close(
-        Attention(card, layer)(qkv, layer, cache, None, None, inputs.tables(inputs.fill(None))), exact[:, 128:]
+        Attention(card, layer)(qkv, layer, cache, None, None, inputs.tables(inputs.fill(None))),
+        exact[:, 128:],
     )
     assert_close(cache[:, -16].flatten(), exact[0, 64:])
 

@@ -31,7 +31,13 @@ def test_products(card, dtype, kind, group, options):
     """Each tiling, whole and in splits, and the weights written out."""
     weight, (bias, exact_bias) = random_weight(kind, 70, 601, group, **options), noise(card, dtype, 70)
     matrix = packed(card, dtype, weight)
-    for rows, processors, biased in ((3, 99, True), (1, 0, False), (17, 0, True), (65, 99, False), (257, 1, True)):
+    for rows, processors, biased in (
+        (3, 99, True),
+        (1, 0, False),
+        (17, 0, True),
+        (65, 99, False),
+        (257, 1, True),
+    ):
         x, exact = noise(card, dtype, rows, 601)
         got = product.multiply(x, matrix, bias if biased else None, processors)
         assert_close(got, exact @ dense(weight).T + biased * exact_bias)

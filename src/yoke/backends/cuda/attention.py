@@ -46,7 +46,13 @@ class Attention:
         self.pieces = math.ceil(programs / max(1, _programs(heads, self._short)))
 
     def __call__(
-        self, qkv: Tensor, heads: Heads, cache: Tensor, rotation: Tensor | None, norms: HeadNorms | None, tables: Tables
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        cache: Tensor,
+        rotation: Tensor | None,
+        norms: HeadNorms | None,
+        tables: Tables,
     ) -> Tensor:
         """The queries in `qkv` are normed and rotated in place. Rows of padding come out holding anything."""
         queries, kv_heads, size = len(heads.queries), len(heads.kv), heads.size

@@ -1,6 +1,6 @@
 """The `cuda` back end. Its operations queue work on the card, and none waits for it.
 
-A step in which every chunk is one token replays the CUDA graph of the next larger bucket. Other steps
+A step that only decodes and checks drafts replays the CUDA graph of the next larger bucket. Other steps
 are launched kernel by kernel, while the step before them runs.
 """
 
@@ -21,18 +21,20 @@ from yoke.backends.collectives import Collectives
 from yoke.backends.cuda import product, rowwise, sampling
 from yoke.backends.cuda.attention import Attention
 from yoke.backends.cuda.card import Card
-from yoke.backends.cuda.inputs import Inputs, Shape
 from yoke.backends.cuda.experts import Experts
+from yoke.backends.cuda.inputs import Inputs, Shape
 from yoke.backends.cuda.packing import Packed
 from yoke.backends.weights import Quantized, Weight, dense
 from yoke.config import EngineConfig
 from yoke.errors import StartError
-from yoke.model_config import Activation, ModelConfig
+from yoke.model_config import Activation, ModelConfig, Vision
 from yoke.sampling import Score
 from yoke.shard import Place, Span
 
 _GRAPH_BYTES = 8 << 20  # allowed for the driver's copy of each graph
 _SPARE_BYTES = 256 << 20  # for kernels that load on first use, and for gaps in torch's pool
+_SLICE_BYTES = 1 << 30  # for the slice of an image that the vision encoder is working on
+_DRAFT_ROWS = 64  # graphs go up to at least this many tokens, so that a few requests' drafts fit
 
 
 @dataclass(slots=True)
@@ -186,7 +188,8 @@ class CudaBackend(Backend):
         self._bind(
             model, Batch(tokens, config.max_num_seqs, -(-context // config.block_size), config.block_size)
         )
-        kept = _SPARE_BYTES
+        vision = self._model_config.vision if self._place.rank == 0 else None
+        kept = _SPARE_BYTES + (_encoder_bytes(vision) if vision else 0)
         if self._buckets:  # graphs keep their activations in a pool of their own
             pool, _ = self._card.measure(partial(self._run_padding, self._inputs.padded(self._buckets[-1])))
             kept += pool + len(self._buckets) * _GRAPH_BYTES
@@ -203,9 +206,7 @@ class CudaBackend(Backend):
 
     def forward(self) -> None:
         tokens = int(self._batch.token_count[0])
-        # Only one rank has the features, but all must pad alike, or their collectives would differ in size.
-        sees = self._model_config.vision and IMAGE in self._batch.tokens[:tokens]
-        if self._buckets and tokens == self._batch.chunk_count[0] and not sees:
+        if self._fits_graph(tokens):
             bucket = self._buckets[bisect.bisect_left(self._buckets, tokens)]
             self._inputs.fill(self._inputs.padded(bucket))
             self._residual = self._graphs[bucket]()
@@ -244,7 +245,19 @@ class CudaBackend(Backend):
     def _bind(self, model: Model, batch: Batch) -> None:
         self._model, self._batch = model, batch
         self._inputs = Inputs(self._card, batch, self._attention.tile_tokens, self._attention.pieces)
-        self._buckets = buckets(min(len(batch.tokens), len(batch.rows))) if self._graphed else []
+        largest = max(len(batch.rows), _DRAFT_ROWS if self._config.speculation else 0)
+        self._buckets = buckets(min(len(batch.tokens), largest)) if self._graphed else []
+
+    def _fits_graph(self, tokens: int) -> bool:
+        """Every rank of every stage must answer alike, or their collectives would differ in size."""
+        batch, config = self._batch, self._config
+        if not self._buckets or tokens > self._buckets[-1]:
+            return False
+        if self._model_config.vision and IMAGE in batch.tokens[:tokens]:  # only one rank has the features
+            return False
+        chunks = int(batch.chunk_count[0])
+        longest = 1 + config.speculation * config.num_speculative_tokens
+        return tokens == chunks or bool(np.diff(batch.starts[: chunks + 1]).max() <= longest)
 
     def _run(self, shape: Shape) -> Tensor:
         self._tables = self._inputs.tables(shape)
@@ -261,7 +274,9 @@ class CudaBackend(Backend):
         The largest runs twice, since a step's stream and logits live on while the next step runs.
         """
         for tokens in (largest, largest, *(rows for rows in product.TELLING_ROWS if rows < largest)):
-            self._run_padding(self._inputs.padded(min(tokens, len(self._drawn)))._replace(tokens=tokens, long=1))
+            self._run_padding(
+                self._inputs.padded(min(tokens, len(self._drawn)))._replace(tokens=tokens, long=1)
+            )
             if self._place.after:
                 continue
             picks = range(min(tokens, self.logit_rows))
@@ -292,6 +307,12 @@ def buckets(largest: int) -> list[int]:
         gap = size if size < 8 else 8 if size < 64 else 16 if size < 256 else 64
         sizes.append(min(size + gap, largest))
     return sizes
+
+
+def _encoder_bytes(vision: Vision) -> int:
+    """For the largest image: its stream in float32, its queries, keys, values and angles, and its result."""
+    patches = vision.max_pixels // vision.patch_size**2
+    return _SLICE_BYTES + patches * (12 * vision.width + 2 * vision.output_width // vision.merge_size**2)
 
 
 def _choose_dtype(config: EngineConfig, model: ModelConfig, card: Card) -> torch.dtype:

@@ -33,7 +33,11 @@ _COLUMNS = tl.constexpr(1024)  # of one program
 
 class Experts:
     def __init__(
-        self, routing: Routing, weights: Iterable[tuple[Weight, Weight]], dtype: torch.dtype, device: torch.device
+        self,
+        routing: Routing,
+        weights: Iterable[tuple[Weight, Weight]],
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
         self._routing = routing
         self._stacks: list[Packed] = []  # the gated matrices, and those that follow them
@@ -60,7 +64,9 @@ class Experts:
         hidden = rowwise.activate(self._multiply(x, up, choices, counts, members), activation, True)
         results = self._multiply(hidden, down, choices, counts, members)
         out = torch.empty_like(x)
-        _combine[tokens, math.ceil(width / _COLUMNS.value)](results, choices, shares, out, width, routing.chosen)
+        _combine[tokens, math.ceil(width / _COLUMNS.value)](
+            results, choices, shares, out, width, routing.chosen
+        )
         return out
 
     def _multiply(self, x: Tensor, stack: Packed, choices: Tensor, counts: Tensor, members: Tensor) -> Tensor:

@@ -57,7 +57,7 @@ class Inputs:
         self._pages = self._buffer.new_zeros(rows, blocks * len(self._block_pages))
 
     def padded(self, tokens: int) -> Shape:
-        """A shape that holds any batch of up to `tokens` one-token chunks."""
+        """A shape that holds any batch of up to `tokens` tokens, if each attends by itself."""
         return Shape(tokens, 0, tokens + self._pieces, min(tokens, self._pieces))
 
     def tables(self, shape: Shape) -> Tables:
@@ -71,16 +71,20 @@ class Inputs:
         self._upload(shape, [], [], [], [])
 
     def fill(self, shape: Shape | None) -> Shape:
-        """Copy the batch to the card, padded to `shape` if one is given."""
+        """Copy the batch to the card. To fit a `padded` shape, each token becomes a chunk of its own."""
         batch = self._batch
         self._add_pages()
         count, chunks = int(batch.token_count[0]), int(batch.chunk_count[0])
         firsts, rows = batch.starts[:chunks], batch.rows[:chunks]
         lengths = batch.starts[1 : chunks + 1] - firsts
-        single = lengths == 1
-        tokens = [batch.tokens[:count], batch.positions[:count], rows.repeat(lengths), *batch.coordinates[:, :count]]
-        long = self._tile(firsts[~single], lengths[~single], rows[~single]) if count > chunks else []
-        short, merges = self._cut(firsts[single], rows[single])
+        owners = rows.repeat(lengths)
+        tokens = [batch.tokens[:count], batch.positions[:count], owners, *batch.coordinates[:, :count]]
+        if shape or count == chunks:
+            long, single = [], np.arange(count)
+        else:
+            several = lengths > 1
+            long, single = self._tile(firsts[several], lengths[several], rows[several]), firsts[~several]
+        short, merges = self._cut(single, owners[single])
         shape = shape or Shape(count, len(long[0]) if long else 0, len(short[0]), len(merges[0]))
         self._upload(shape, tokens, long, short, merges)
         return shape

@@ -104,7 +104,7 @@ def read_plane(
     if KIND == "dense":
         weights = words
     else:
-        unit: tl.constexpr = 0x4300 if DTYPE == tl.bfloat16 else 0x6400  # its last bit is worth one
+        unit: tl.constexpr = 0x4300 if tl.bfloat16 == DTYPE else 0x6400  # its last bit is worth one
         scale, zero = _real(factor, DTYPE), _real(factor >> 16, DTYPE)
         if KIND == "int4":
             values = _real(_field(words, 4 * plane, 0xF, unit), DTYPE) - zero
@@ -112,7 +112,7 @@ def read_plane(
             low, sign = _field(words, 8 * plane, 0x7F, unit), _field(words, 8 * plane, 0x80, unit)
             values = _real(low, DTYPE) - _real(sign, DTYPE) - zero
         else:  # exponent and fraction move as one, which keeps subnormals right
-            gap: tl.constexpr = 4 if DTYPE == tl.bfloat16 else 7
+            gap: tl.constexpr = 4 if tl.bfloat16 == DTYPE else 7
             sign = _field(words, 8 * plane - 8, -0x8000, 0)
             values = _real(_field(words, 8 * plane - gap, 0x7F << gap, sign), DTYPE)
         weights = values * scale

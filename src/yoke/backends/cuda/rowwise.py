@@ -27,7 +27,11 @@ def embed(table: Tensor | Packed, first_token: int, scale: float, tokens: Tensor
         arguments, constants = (*table.arguments, table.order), table.constants
     else:
         held, width = table.shape
-        arguments, constants, columns = (table, None, None, None, None), {"KIND": "dense", "PLANES": 1, "DEPTH": 0}, width
+        arguments, constants, columns = (
+            (table, None, None, None, None),
+            {"KIND": "dense", "PLANES": 1, "DEPTH": 0},
+            width,
+        )
     out = torch.empty(len(tokens), width, dtype=table.dtype, device=tokens.device)
     _embed[len(tokens), math.ceil(columns / _COLUMNS.value)](
         tokens, drawn, out, first_token, held, width, columns, float(scale), *arguments, **constants
@@ -92,7 +96,9 @@ def _embed(
         step, plane = (column // (PLANES * DEPTH)).to(tl.int64), column // DEPTH % PLANES
         word = tl.load(words + (step * height + token) * DEPTH + column % DEPTH, found, 0)
         factor = tl.load(factors + column // group * height + token, found, 0)
-        values = read_plane((word >> plane * (16 // PLANES)).to(tl.int16), 0, factor, KIND, out.dtype.element_ty)
+        values = read_plane(
+            (word >> plane * (16 // PLANES)).to(tl.int16), 0, factor, KIND, out.dtype.element_ty
+        )
     stored = column < columns
     if order is not None:
         column = tl.load(order + column, stored, -1)
