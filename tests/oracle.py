@@ -4,6 +4,7 @@ from functools import lru_cache
 
 import torch
 import transformers
+from checkpoints import model_class
 
 from yoke import SamplingParams
 
@@ -13,8 +14,16 @@ SCORED = SamplingParams(max_tokens=24, seed=1, logprobs=0, prompt_logprobs=0, ig
 
 
 @lru_cache(maxsize=2)
-def _model(name):
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+def exact_model(name):
+    kind = model_class(transformers.AutoConfig.from_pretrained(name))
+    return kind.from_pretrained(name, dtype=torch.float32).eval().requires_grad_(False)
+
+
+def exact_logprobs(name, tokens, **inputs):
+    """Of each token but the first."""
+    tokens = torch.tensor(tokens)
+    logits = exact_model(str(name))(input_ids=tokens[None], **inputs).logits[0, :-1]
+    return logits.log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
 
 
 def logprobs(output):
@@ -29,10 +38,8 @@ def mean_errors(llm, name, prompts):
     """The mean absolute error over prompt tokens, and over generated tokens."""
     errors = [[], []]
     for output in llm.generate(prompts, SCORED, use_tqdm=False):
-        tokens = torch.tensor([*output.prompt_token_ids, *output.outputs[0].token_ids])
-        with torch.no_grad():
-            exact = _model(str(name))(tokens[None]).logits[0, :-1].log_softmax(-1)
-        exact = exact.gather(1, tokens[1:, None])[:, 0].tensor_split([len(output.prompt_token_ids) - 1])
+        exact = exact_logprobs(name, [*output.prompt_token_ids, *output.outputs[0].token_ids])
+        exact = exact.tensor_split([len(output.prompt_token_ids) - 1])
         for found, got, expected in zip(errors, logprobs(output), exact, strict=True):
             found.append((torch.tensor(got) - expected).abs())
     return [torch.cat(found).mean().item() for found in errors]

@@ -1,4 +1,4 @@
-"""A worker's parts and a scheduler in this process, on dummy weights. It needs no tokenizer."""
+"""A worker's parts and a scheduler in this process, on dummy weights or a checkpoint's. It needs no tokenizer."""
 
 import json
 import random
@@ -6,7 +6,9 @@ from collections import deque
 from dataclasses import replace
 
 from yoke.backends.collectives import Staged
+from yoke.backends.cpu.backend import CpuBackend
 from yoke.backends.cuda.backend import CudaBackend
+from yoke.backends.network import Network
 from yoke.backends.reference.backend import ReferenceBackend
 from yoke.cluster.plan import Device, make_plan
 from yoke.config import EngineConfig
@@ -19,6 +21,7 @@ from yoke.shard import Place
 from yoke.worker.runner import Runner
 from yoke.worker.service import load_decoder
 
+CPU = object()  # in place of a card
 VOCAB = 517
 LLAMA = {
     "model_type": "llama",
@@ -54,28 +57,36 @@ def dummy_config(folder, shape, **settings):
     return EngineConfig(model=str(folder), load_format="dummy", device="cuda", **SMALL | settings)
 
 
+def host_rig(folder, card=None, **settings):
+    """On a checkpoint's own weights, with the reference back end or `CPU`."""
+    settings = SMALL | {"max_num_batched_tokens": 77} | settings
+    return Rig(EngineConfig(model=str(folder), **settings), folder, card)
+
+
 def prompts(*lengths):
     rng = random.Random(0)
     return [rng.choices(range(VOCAB), k=length) for length in lengths]
 
 
 def open_backend(config, model, card):
-    """One rank with the whole model. With no card, the reference back end."""
+    """One rank with the whole model. With no card, the reference back end, and with CPU, the `cpu` one."""
     place = Place(make_plan(model, [Device(0, 1)], 1), 0)
     alone = Staged(place, None, "")
     if card is None:
         return ReferenceBackend(model, place, alone), place
+    if card is CPU:
+        return CpuBackend(model, place, 1, -1, Network()), place
     return CudaBackend(config, model, place, card, alone), place
 
 
 class Rig:
     def __init__(self, config, folder, card):
-        model = read_model_config(folder)
+        model = read_model_config(folder, config)
         self.backend, place = open_backend(config, model, card)
         load, sizes = Load(config, model, place.plan), Allocate(config.num_gpu_blocks_override, 256)
-        decoder, _ = load_decoder(load, place, folder, self.backend, lambda: None)
-        self.room = self.backend.room(decoder)
-        self._config, self.runner = config, Runner(self.backend, decoder, place, load, sizes)
+        self.decoder, self.unread = load_decoder(load, place, folder, self.backend, lambda: None)
+        self.room = self.backend.room(self.decoder)
+        self._config, self.runner = config, Runner(self.backend, self.decoder, place, load, sizes)
 
     def generate(self, requests, max_tokens, depth=2):
         """Each request's updates, with `depth` steps launched before the first of them is finished."""

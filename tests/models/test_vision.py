@@ -1,0 +1,44 @@
+"""Images give what they give in transformers, through its PIL processor and its model."""
+
+import numpy as np
+import PIL.Image
+import pytest
+import transformers
+from checkpoints import SEEING
+from oracle import exact_model
+from rigs import CPU, host_rig
+
+from yoke.image import Image
+from yoke.layers import vision
+
+
+def picture(height, width):
+    """Blotches, which outlast a resizing as fine noise would not."""
+    coarse = np.random.default_rng(height).integers(256, size=(height // 9 + 1, width // 9 + 1, 3), dtype=np.uint8)
+    return PIL.Image.fromarray(coarse).resize((width, height))
+
+
+def processed(folder, pictures):
+    return transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)(pictures, return_tensors="pt")
+
+
+@pytest.mark.parametrize(
+    ("card", "limits", "tolerance"),
+    [
+        (None, vision.LIMITS["cpu"], 1e-5),
+        (None, vision.Limits(rows=80, pairs=3000), 1e-5),  # some windows to a slice
+        (None, vision.Limits(rows=7, pairs=100), 1e-5),  # some slices to a window
+        (CPU, vision.LIMITS["cpu"], 0.02),
+    ],
+)
+@pytest.mark.parametrize("shape", SEEING)
+def test_the_encoder(checkpoint, monkeypatch, shape, card, limits, tolerance):
+    monkeypatch.setitem(vision.LIMITS, "cpu", limits)
+    folder = checkpoint(shape)
+    decoder, tower = host_rig(folder, card).decoder, exact_model(str(folder)).model.visual
+    for rows, columns in [(2, 2), (7, 11), (6, 3), (1, 13)]:
+        source = picture(28 * rows, 28 * columns)
+        inputs = processed(folder, [source])
+        expected = tower(inputs.pixel_values, inputs.image_grid_thw).pooler_output
+        got = decoder.encode(Image(0, rows, columns, source.tobytes(), b""))
+        assert (got - expected).norm() < tolerance * expected.norm()
