@@ -1,4 +1,4 @@
-"""A worker's parts and a scheduler in this process, on dummy weights or a checkpoint's. It needs no tokenizer."""
+"""A worker's parts and a scheduler in this process, on dummy weights or real ones. It needs no tokenizer."""
 
 import json
 import random

@@ -2,6 +2,8 @@
 
 import logging
 import threading
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 from yoke.config import EngineConfig
@@ -39,34 +41,42 @@ SHAPES = {folder.name: folder for folder in sorted((Path(__file__).parent / "sha
 
 def locate(config: EngineConfig, *, weights: bool = True) -> Path:
     """The model's folder, downloaded first if the name is a hub id."""
-    folder = Path(config.model).expanduser()
-    if folder.is_dir():
-        return folder.resolve()
-    if folder.exists():
-        raise StartError(
-            f"{config.model} is a file. Name the folder that holds config.json.", "model-not-found"
-        )
-    dummy = config.load_format == "dummy"
-    if config.model in SHAPES:
-        if weights and not dummy:
+    weights = weights and config.load_format != "dummy"
+    if config.model in SHAPES and not Path(config.model).exists():
+        if weights:
             raise StartError(
                 f"{config.model} is only a shape. Add --load-format dummy, or give the model's full hub id."
             )
         return SHAPES[config.model]
-    if config.model.startswith((".", "/", "~")):
-        raise StartError(f"The model folder {config.model} does not exist.", "model-not-found")
-    reminder = threading.Timer(
-        _REMINDER_SECONDS, logger.info, ["Still fetching %s from the hub.", config.model]
-    )
+    return _find(config.model, "config.json", lambda: _download(config, weights))
+
+
+def locate_tokenizer(config: EngineConfig) -> Path:
+    """The folder of --tokenizer, or else the model's."""
+    name = config.tokenizer
+    if name is None or name == config.model:
+        return locate(config, weights=False)
+    return _find(name, "tokenizer.json", lambda: _fetch(config, name, _SMALL_FILES, None))
+
+
+def _find(name: str, landmark: str, download: Callable[[], Path]) -> Path:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder.resolve()
+    if folder.exists():
+        raise StartError(f"{name} is a file. Name the folder that holds {landmark}.", "model-not-found")
+    if name.startswith((".", "/", "~")):
+        raise StartError(f"The model folder {name} does not exist.", "model-not-found")
+    reminder = threading.Timer(_REMINDER_SECONDS, logger.info, ["Still fetching %s from the hub.", name])
     reminder.start()
     try:
-        return _download(config, weights and not dummy)
+        return download()
     except StartError:
         raise
     except Exception as error:  # the hub client also lets its HTTP library's errors through
         cause = " ".join(str(error).split())
         raise StartError(
-            f"{config.model} is not a folder, and the hub did not supply it: {cause}", "model-not-found"
+            f"{name} is not a folder, and the hub did not supply it: {cause}", "model-not-found"
         ) from None
     finally:
         reminder.cancel()
@@ -90,25 +100,26 @@ def _listed(entry: Path) -> list[str]:
 
 
 def _download(config: EngineConfig, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    def fetch(names: list[str], revision: str | None) -> Path:
-        return Path(
-            snapshot_download(
-                config.model, revision=revision, cache_dir=config.download_dir, allow_patterns=names
-            )
-        )
-
-    with disable_progress_bars():
-        folder = fetch(_SMALL_FILES, config.revision)
+    folder = _fetch(config, config.model, _SMALL_FILES, config.revision)
     read_model_config(folder, config)  # refuse an unsupported model before its weights are downloaded
     commit = folder.name
     if not weights:
         return folder
     for entry in _WEIGHT_ENTRIES:
-        if (folder / entry).exists() or (fetch([entry], commit) / entry).exists():
+        if (folder / entry).exists() or (_fetch(config, config.model, [entry], commit) / entry).exists():
             if missing := [name for name in _listed(folder / entry) if not (folder / name).exists()]:
-                fetch(missing, commit)
+                _fetch(config, config.model, missing, commit)
             break
     return folder
+
+
+def _fetch(config: EngineConfig, repository: str, names: list[str], revision: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    with disable_progress_bars() if names is _SMALL_FILES else nullcontext():
+        return Path(
+            snapshot_download(
+                repository, revision=revision, cache_dir=config.download_dir, allow_patterns=names
+            )
+        )

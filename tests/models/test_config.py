@@ -21,14 +21,22 @@ LLAMA = {
     "num_attention_heads": 32,
 }
 GPT2 = {"model_type": "gpt2", "vocab_size": 100, "n_positions": 64, "n_embd": 64, "n_head": 2, "n_layer": 2}
-QWEN2, QWEN3, MOE, MISTRAL = (LLAMA | {"model_type": kind} for kind in ("qwen2", "qwen3", "qwen3_moe", "mistral"))
+QWEN2, QWEN3, MOE, MISTRAL = (
+    LLAMA | {"model_type": kind} for kind in ("qwen2", "qwen3", "qwen3_moe", "mistral")
+)
 LINEAR = {"rope_type": "linear", "factor": 8.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 # These two are laid out as the published files are.
 GEMMA = {
     "model_type": "gemma3",
     "architectures": ["Gemma3ForConditionalGeneration"],
-    "text_config": {"model_type": "gemma3_text", "hidden_size": 2560, "num_hidden_layers": 13, "rope_scaling": LINEAR, "sliding_window": 1024},
+    "text_config": {
+        "model_type": "gemma3_text",
+        "hidden_size": 2560,
+        "num_hidden_layers": 13,
+        "rope_scaling": LINEAR,
+        "sliding_window": 1024,
+    },
 }
 VL = LLAMA | {
     "model_type": "qwen2_vl",
@@ -64,7 +72,12 @@ def spelled_out(folder, raw):
         MOE | {"num_experts": 9, "num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
         MISTRAL | {"sliding_window": None, "head_dim": None},
         MISTRAL | {"layer_types": ["full_attention", "sliding_attention"]},
-        {"model_type": "gemma3_text", "sliding_window_pattern": 3, "rope_theta": 5e5, "rope_local_base_freq": 50},
+        {
+            "model_type": "gemma3_text",
+            "sliding_window_pattern": 3,
+            "rope_theta": 5e5,
+            "rope_local_base_freq": 50,
+        },
         VL | {"rope_scaling": {"type": "default", "rope_type": "default", "mrope_section": [8, 28, 28]}},
     ],
 )
@@ -146,8 +159,16 @@ def gemma_with(**changes):
         (VL, {"text_config": {"rope_parameters": YARN}}, _SEEING_FAR),
         (VL, {"tie_word_embeddings": False}, VL | {"tie_word_embeddings": False}),
         (VL, {"vision_config": {"depth": 2}}, VL | {"vision_config": {"depth": 2, "hidden_size": 1024}}),
-        (GEMMA, {"text_config": {"rope_scaling": {"factor": 2}}}, gemma_with(rope_scaling=LINEAR | {"factor": 2})),
-        (GEMMA, {"rope_parameters": {"sliding_attention": {"rope_theta": 5}}}, gemma_with(rope_local_base_freq=5)),
+        (
+            GEMMA,
+            {"text_config": {"rope_scaling": {"factor": 2}}},
+            gemma_with(rope_scaling=LINEAR | {"factor": 2}),
+        ),
+        (
+            GEMMA,
+            {"rope_parameters": {"sliding_attention": {"rope_theta": 5}}},
+            gemma_with(rope_local_base_freq=5),
+        ),
         (GEMMA, {"sliding_window_pattern": 2}, gemma_with(sliding_window_pattern=2)),
     ],
 )
@@ -162,8 +183,14 @@ def test_an_override_outranks_either_layout(tmp_path, raw, overrides, meant):
     ("name", "content"),
     [
         ("preprocessor_config.json", {"min_pixels": 800, "max_pixels": 9000, "size": {"longest_edge": 5}}),
-        ("preprocessor_config.json", {"size": {"shortest_edge": 800, "longest_edge": 9000}, "max_pixels": None}),
-        ("processor_config.json", {"image_processor": {"size": {"shortest_edge": 800, "longest_edge": 9000}}}),
+        (
+            "preprocessor_config.json",
+            {"size": {"shortest_edge": 800, "longest_edge": 9000}, "max_pixels": None},
+        ),
+        (
+            "processor_config.json",
+            {"image_processor": {"size": {"shortest_edge": 800, "longest_edge": 9000}}},
+        ),
     ],
 )
 def test_the_limits_of_an_image_come_from_the_processor(tmp_path, name, content):

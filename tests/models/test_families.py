@@ -17,7 +17,7 @@ def mean_error(rig, folder):
     assert rig.unread == []
     prompts = [prompt["prompt_token_ids"] for prompt in random_prompts(200, 2, 37)]
     errors = []
-    for prompt, (tokens, scores) in zip(prompts, rig.generate(scored(prompts), 8), strict=True):
+    for prompt, (tokens, scores) in zip(prompts, rig.generate(scored(prompts), 8, depth=1), strict=True):
         got = torch.tensor([score.logprob for score in scores])
         errors.append(got - exact_logprobs(folder, prompt + tokens))
     return torch.cat(errors).abs().mean().item()
@@ -61,7 +61,12 @@ def test_the_newer_names_of_tensors(checkpoint, tmp_path, shape, tensor):
 
 
 def test_overrides_reach_the_equations(checkpoint, tmp_path):
-    changes = {"norm_topk_prob": False, "num_experts_per_tok": 2, "use_sliding_window": True, "sliding_window": 9}
+    changes = {
+        "norm_topk_prob": False,
+        "num_experts_per_tok": 2,
+        "use_sliding_window": True,
+        "sliding_window": 9,
+    }
     folder = shutil.copytree(checkpoint("qwen3-moe"), tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | changes))
@@ -77,6 +82,6 @@ def test_the_language_model_runs_without_its_encoder(checkpoint):
 @pytest.mark.parametrize("shape", FAMILIES | SEEING)
 def test_dummy_weights_need_only_the_config(tmp_path, shape):
     CONFIGS[shape]().save_pretrained(tmp_path)
-    [(tokens, scores)] = host_rig(tmp_path, load_format="dummy").generate(scored([[5, 6, 7]]), 2)
+    [(tokens, scores)] = host_rig(tmp_path, load_format="dummy").generate(scored([[5, 6, 7]]), 2, depth=1)
     assert len(tokens) == 2
     assert all(-50 < score.logprob < 0 for score in scores)

@@ -14,7 +14,9 @@ from yoke.layers import vision
 
 def picture(height, width):
     """Blotches, which outlast a resizing as fine noise would not."""
-    coarse = np.random.default_rng(height).integers(256, size=(height // 9 + 1, width // 9 + 1, 3), dtype=np.uint8)
+    coarse = np.random.default_rng(height).integers(
+        256, size=(height // 9 + 1, width // 9 + 1, 3), dtype=np.uint8
+    )
     return PIL.Image.fromarray(coarse).resize((width, height))
 
 
