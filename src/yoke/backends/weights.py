@@ -1,13 +1,13 @@
 """The few forms in which a back end is given a weight, whatever the checkpoint's container."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-Kind = Literal["int8", "int4", "fp8"]
-GROUP_STEP = 16  # a group's size is a multiple of it
+from yoke.quantization import GROUP_STEP, Kind
+
+__all__ = ["GROUP_STEP", "Kind", "Quantized", "Weight", "dense"]
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Quantized:
     kind: Kind
     codes: Tensor  # [outputs, columns]: int8, uint8 from 0 to 15, or float8_e4m3fn
     scales: Tensor  # [outputs, ceil(columns / group)], float32
-    group: int  # the last may be short, and one group may cover the whole row
+    group: int  # a multiple of GROUP_STEP; the last may be short, and one group may cover the whole row
     zeros: Tensor | None = None  # like `scales`, in whole numbers; never with fp8
     # [columns], int64: the input that each column multiplies, or -1 for padding, which multiplies zero.
     # Each input occurs once. None is the inputs in their order.

@@ -1,0 +1,90 @@
+"""Finds a checkpoint's method of quantization, and squares it with --quantization."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from yoke.errors import StartError
+from yoke.jsonfile import read_json
+from yoke.quantization.compressed import compressed_tensors, present
+from yoke.quantization.methods import Options, awq, fp8, gptq
+from yoke.quantization.scheme import HEAD, Kind, Quantization, Scheme
+
+_READERS = {"awq": awq, "gptq": gptq, "fp8": fp8, "fbgemm_fp8": fp8, "compressed-tensors": compressed_tensors}
+# Where older checkpoints keep their options, and the method that the file implies.
+_SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+# vLLM names a method by the kernel that it prefers, too.
+_ALIASES = {
+    "awq": ("awq_marlin", "auto_awq", "moe_wna16"),
+    "gptq": ("gptq_marlin", "auto_gptq", "moe_wna16"),
+    "compressed-tensors": ("compressed_tensors",),
+}
+_AT_LOAD: dict[str, Kind] = {"int8": "int8", "fp8": "fp8"}
+_GROUP = 128
+
+
+def read_quantization(
+    raw: dict[str, Any], folder: Path, wanted: str | None, *, dummy: bool = False
+) -> Quantization | None:
+    """`raw` is the whole of config.json, and `wanted` is --quantization.
+
+    `dummy` weights can be in any format, so AWQ or GPTQ may be wanted of a plain config.
+    """
+    wanted = wanted and wanted.lower()
+    try:
+        options = _options(raw, folder)
+        found = _read(options) if options else None
+    except KeyError as error:
+        raise StartError(f"The quantization_config of {folder} lacks {error}.", "model-unsupported") from None
+    except (AttributeError, TypeError, ValueError, re.error) as error:
+        raise StartError(f"The quantization_config of {folder}: {error}", "model-unsupported") from None
+    if found and wanted and not _names(wanted, found.method):
+        raise StartError(
+            f"--quantization is {wanted}, but the checkpoint is quantized by {found.method}. Drop the flag."
+        )
+    if found or not wanted:
+        return found
+    if wanted in _AT_LOAD:
+        return _at_load(_AT_LOAD[wanted])
+    for method in ("awq", "gptq"):
+        if dummy and _names(wanted, method):
+            return _read({"quant_method": method})
+    raise StartError(
+        f"--quantization is {wanted}, but the checkpoint is not quantized. "
+        f"Yoke quantizes at load to {' or '.join(_AT_LOAD)}."
+    )
+
+
+def _options(raw: dict[str, Any], folder: Path) -> Options | None:
+    for holder in (raw, raw.get("text_config") or {}):
+        if holder.get("quantization_config"):
+            return present(holder["quantization_config"])
+    if raw.get("compression_config"):  # the first versions of compressed-tensors
+        return present(raw["compression_config"]) | {"quant_method": "compressed-tensors"}
+    for name, method in _SIDE_FILES.items():
+        if (folder / name).exists():
+            return {"quant_method": method} | present(read_json(folder / name))
+    return None
+
+
+def _read(options: Options) -> Quantization:
+    old_bitsandbytes = options.get("load_in_4bit") or options.get("load_in_8bit")
+    method = "bitsandbytes" if old_bitsandbytes else options["quant_method"].lower()
+    if method not in _READERS:
+        raise ValueError(f"quant_method = {method} is not supported. Yoke reads {', '.join(_READERS)}.")
+    quantization = _READERS[method](options | {"quant_method": method})
+    for pattern in (*quantization.ignored, *dict(quantization.rules)):
+        re.compile(pattern)
+    return msgspec.convert(msgspec.to_builtins(quantization), Quantization)  # which checks every field
+
+
+def _names(wanted: str, method: str) -> bool:
+    return wanted == method or wanted in _ALIASES.get(method, ())
+
+
+def _at_load(kind: Kind) -> Quantization:
+    """The vocabulary is int8 in either case: a head in fp8 nearly triples GPT-2's perplexity."""
+    vocabulary = Scheme("plain", "int8", _GROUP)
+    return Quantization(kind, Scheme("plain", kind, _GROUP), vocabulary, rules=((HEAD, vocabulary),))

@@ -1,0 +1,49 @@
+"""What the plan and the loader know of quantization, whoever made the checkpoint."""
+
+import re
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+import msgspec
+
+Count = Annotated[int, msgspec.Meta(gt=0)]
+Kind = Literal["int8", "int4", "fp8"]
+# How the tensors of a projection are named and packed. "plain" is quantized as it loads.
+Container = Literal["awq", "gptq", "gptq_v2", "packed", "bytes", "plain"]
+
+GROUP_STEP = 16  # the size of a group that a back end is given is a multiple of it
+HEAD = r"(.*\.)?lm_head$"
+
+
+class Scheme(msgspec.Struct, frozen=True):
+    container: Container
+    kind: Kind
+    group: Count | None = None  # inputs that share a scale; None is all of them
+    block_rows: Count = 1  # outputs that share it
+    symmetric: bool = True
+    act_order: bool = False  # the inputs of a group are scattered
+
+
+class Quantization(msgspec.Struct, frozen=True):
+    """Patterns are regular expressions, matched at the start of a module's name."""
+
+    method: str
+    linear: Scheme | None
+    table: Scheme | None = None  # of the embedding
+    rules: tuple[tuple[str, Scheme], ...] = ()  # the first that matches outranks the two above
+    ignored: tuple[str, ...] = ()
+
+    def scheme(self, name: str, *, table: bool = False) -> Scheme | None:
+        """How a module is quantized, given that it is."""
+        default = self.table if table else self.linear
+        return next((scheme for pattern, scheme in self.rules if re.match(pattern, name)), default)
+
+    def expected(self, name: str, *, table: bool = False) -> Scheme | None:
+        """By the config alone. Where there are tensors they decide, as libraries rename modules."""
+        ignored = any(re.match(pattern, name) for pattern in self.ignored)
+        return None if ignored else self.scheme(name, table=table)
+
+
+def any_of(names: Iterable[str]) -> str:
+    """One pattern for a list that may have thousands of names. With none, it matches nothing."""
+    return f"(?:{'|'.join(map(re.escape, names)) or '(?!)'})"
