@@ -8,7 +8,8 @@ import pytest
 from yoke.cluster.capacity import Pool, foresee, size_cache
 from yoke.cluster.devices import spread
 from yoke.cluster.host import Offer
-from yoke.cluster.plan import ALIGNMENT, Device, make_plan, weight_bytes
+from yoke.cluster.footprint import weight_bytes
+from yoke.cluster.plan import ALIGNMENT, Device, make_plan
 from yoke.config import EngineConfig
 from yoke.errors import StartError
 from yoke.model_config import ModelConfig, Rope
@@ -65,8 +66,7 @@ def test_near_equal_devices_get_equal_shards(count):
 def test_unequal_devices_are_filled_alike(stages):
     devices = cards(24, 24, 12)
     plan = make_plan(QWEN2_7B, devices, stages)
-    pairs = zip(plan.shards, devices, strict=True)
-    fill = [weight_bytes(EngineConfig(), QWEN2_7B, shard) / device.memory for shard, device in pairs]
+    fill = [weight_bytes(EngineConfig(), QWEN2_7B, plan, rank) / devices[rank].memory for rank in range(3)]
     assert max(fill) < 1.15 * min(fill)
 
 
@@ -76,8 +76,8 @@ def test_a_split_overrides_the_memory():
 
 
 def test_the_weights_add_up_to_the_published_count():
-    (shard,) = make_plan(QWEN2_7B, cards(80), 1).shards
-    assert weight_bytes(EngineConfig(), QWEN2_7B, shard) == pytest.approx(2 * 7_615_616_512, rel=1e-4)
+    plan = make_plan(QWEN2_7B, cards(80), 1)
+    assert weight_bytes(EngineConfig(), QWEN2_7B, plan, 0) == pytest.approx(2 * 7_615_616_512, rel=1e-4)
 
 
 def test_weights_that_do_not_fit_are_refused():

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from yoke.cluster.plan import Device, token_bytes, weight_bytes
+from yoke.cluster.footprint import token_bytes, weight_bytes
+from yoke.cluster.plan import Device
 from yoke.config import EngineConfig
 from yoke.errors import StartError
 from yoke.model_config import ModelConfig
@@ -36,7 +37,7 @@ def foresee(config: EngineConfig, model: ModelConfig, plan: Plan, devices: Seque
     pools = []
     for ranks in plan.sharers():
         memory, total = sum(devices[rank].memory for rank in ranks), devices[ranks[0]].total
-        weights = sum(weight_bytes(config, model, plan.shards[rank]) for rank in ranks)
+        weights = sum(weight_bytes(config, model, plan, rank) for rank in ranks)
         if weights > memory:
             raise StartError(
                 f"The weights of rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))} take "

@@ -1,10 +1,11 @@
 """Divides a model among devices. It is a pure function of the model's shape and the devices' memory."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from yoke.config import EngineConfig
+from yoke.cluster.footprint import Footprint
 from yoke.errors import StartError
 from yoke.model_config import ModelConfig
 from yoke.shard import Plan, Shard, Span
@@ -33,9 +34,7 @@ def make_plan(
     shards = []
     for ranks, held in zip(members, layers, strict=True):
         weights = shares or memory[ranks.start : ranks.stop]
-        columns = (cut(model.mlp_width, weights, ALIGNMENT), cut(model.vocab_size, weights, ALIGNMENT))
-        for heads, mlp, vocab in zip(cut(model.heads, weights), *columns, strict=True):
-            shards.append(Shard(held, heads, _kv_heads(model, heads), mlp, vocab))
+        shards += _cut_stage(model, held, weights)
     return Plan(shards, [device.node for device in devices], [device.card for device in devices], members)
 
 
@@ -46,30 +45,15 @@ def cut(size: int, weights: Sequence[float], unit: int = 1) -> list[Span]:
     return [Span(start, stop) for start, stop in itertools.pairwise([0, *stops])]
 
 
-def weight_bytes(config: EngineConfig, model: ModelConfig, shard: Shard) -> int:
-    rows = len(shard.layers) * _layer_rows(model, len(shard.heads), len(shard.kv_heads), len(shard.mlp))
-    rows += _table_rows(model, len(shard.vocab), shard.layers.start == 0, shard.layers.stop == model.layers)
-    return rows * model.width * _number_bytes(config)
-
-
-def token_bytes(config: EngineConfig, model: ModelConfig, shard: Shard) -> int:
-    """Of KV."""
-    return 2 * len(shard.layers) * len(shard.kv_heads) * model.head_size * _number_bytes(config)
-
-
-def _number_bytes(config: EngineConfig) -> int:
-    return 4 if config.float32 else 2
-
-
-def _layer_rows(model: ModelConfig, heads: int, kv_heads: int, mlp: int) -> int:
-    """A layer's matrices, in rows of the model's width. Norms and biases are a thousandth of that."""
-    return 2 * (heads + kv_heads) * model.head_size + (2 + model.gated_mlp) * mlp
-
-
-def _table_rows(model: ModelConfig, vocab: int, first: bool, last: bool) -> int:
-    """What the ends of a pipeline hold beside their layers."""
-    positions = model.max_positions if first and model.rope is None else 0
-    return positions + vocab * ((first or last) if model.tied_embeddings else first + last)
+def _cut_stage(model: ModelConfig, layers: Span, weights: Sequence[float]) -> list[Shard]:
+    cuts = zip(
+        cut(model.heads, weights),
+        cut(model.mlp_width, weights, _mlp_unit(model, len(weights))),
+        cut(model.vocab_size, weights, ALIGNMENT),
+        cut(model.moe.experts if model.moe else 0, weights),
+        strict=True,
+    )
+    return [Shard(layers, heads, _kv_heads(model, heads), *others) for heads, *others in cuts]
 
 
 def _levelled(memory: Sequence[int]) -> list[int]:
@@ -82,16 +66,29 @@ def _levelled(memory: Sequence[int]) -> list[int]:
 
 
 def _cut_layers(model: ModelConfig, memory: Sequence[int]) -> list[Span]:
-    """Each stage has a layer, and each further one goes to the stage that it leaves the least full."""
-    stages = range(len(memory))
-    layer = _layer_rows(model, model.heads, model.kv_heads, model.mlp_width)
-    tables = [_table_rows(model, model.vocab_size, stage == 0, stage == stages[-1]) for stage in stages]
-    counts = [1] * len(memory)
-    for _ in range(model.layers - len(memory)):
-        counts[
-            min(stages, key=lambda stage: (tables[stage] + (counts[stage] + 1) * layer) / memory[stage])
-        ] += 1
-    return cut(model.layers, counts)
+    """Each stage has a layer. The fullest stage is as empty as it can be, then the next, and so on."""
+    sizes = Footprint(model, _cut_stage(model, Span(0, model.layers), [1])[0])
+    sums, spare = [0.0, *itertools.accumulate(map(sizes.layer, range(model.layers)))], model.layers - len(memory)
+    # For each count of layers, the best way for the stages so far to hold them: their fills, and their spans.
+    best: dict[int, tuple[list[float], list[Span]]] = {0: ([], [])}
+    for stage, room in enumerate(memory):
+        ends = sizes.ends(first=stage == 0, last=stage == len(memory) - 1, sees=stage == 0)
+        before, best = best, {}
+        for stop in range(stage + 1, stage + spare + 2):
+            options = (
+                (sorted([*fills, (ends + sums[stop] - sums[start]) / room], reverse=True), [*spans, Span(start, stop)])
+                for start, (fills, spans) in reversed(before.items())
+                if start < stop
+            )
+            best[stop] = min(options, key=lambda option: option[0])
+    return best[model.layers][1]
+
+
+def _mlp_unit(model: ModelConfig, ranks: int) -> int:
+    """A cut inside a quantization group costs padding, so cuts avoid that if there are groups enough."""
+    schemes = model.quantization.schemes() if model.quantization else []
+    unit = math.lcm(ALIGNMENT, *(scheme.group for scheme in schemes if scheme.group))
+    return unit if unit * ranks <= model.mlp_width else ALIGNMENT
 
 
 def _kv_heads(model: ModelConfig, heads: Span) -> Span:

@@ -139,7 +139,9 @@ def _list_safetensors(path: Path) -> dict[str, Entry]:
     entries = {}
     for name, item in header.items():
         shape, dtype = tuple(item["shape"]), _DTYPES.get(item["dtype"], item["dtype"])
-        entries[name] = Entry(shape, dtype, partial(_map, path, Span(*item["data_offsets"]).plus(data), shape, dtype))
+        entries[name] = Entry(
+            shape, dtype, partial(_map, path, Span(*item["data_offsets"]).plus(data), shape, dtype)
+        )
     return entries
 
 
@@ -159,7 +161,9 @@ def _list_pickled(path: Path) -> dict[str, Entry]:
     def tensor(name: str) -> Tensor:
         return load()[name].detach()
 
-    return {name: Entry(tuple(each.shape), each.dtype, partial(tensor, name)) for name, each in load().items()}
+    return {
+        name: Entry(tuple(each.shape), each.dtype, partial(tensor, name)) for name, each in load().items()
+    }
 
 
 @contextmanager

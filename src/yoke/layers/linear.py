@@ -50,9 +50,7 @@ Parts = Sequence[tuple[Projection, Axis]]  # each with its outputs
 class Linear:
     """The outputs of `parts`, side by side, from one product."""
 
-    def __init__(
-        self, context: Context, inputs: Axis, parts: Parts, *, gated: bool = False
-    ) -> None:
+    def __init__(self, context: Context, inputs: Axis, parts: Parts, *, gated: bool = False) -> None:
         self._backend = context.backend
         self.matrix = self._backend.matrix(*read_weight(context, inputs, parts), gated=gated)
 

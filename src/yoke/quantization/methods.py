@@ -37,7 +37,7 @@ def fp8(options: Options) -> Quantization:
     require(options, "fmt", "e4m3")
     require(options, "expert_dtype", "fp8")
     rows, group = options.get("weight_block_size", (1, None))
-    names = options.get("modules_to_not_convert", options.get("ignored_layers", []))
+    names = [*options.get("modules_to_not_convert", []), *options.get("ignored_layers", [])]
     ignored = rf"(.*\.)?{any_of(names)}(\.|$)"
     scheme = Scheme("bytes", "fp8", group, rows)
     tables = tuple((rf".*{any_of([name])}$", scheme) for name in options.get("modules_to_convert", []))

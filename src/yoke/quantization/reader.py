@@ -17,8 +17,8 @@ _READERS = {"awq": awq, "gptq": gptq, "fp8": fp8, "fbgemm_fp8": fp8, "compressed
 _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 # vLLM names a method by the kernel that it prefers, too.
 _ALIASES = {
-    "awq": ("awq_marlin", "auto_awq", "moe_wna16"),
-    "gptq": ("gptq_marlin", "auto_gptq", "moe_wna16"),
+    "awq": ("awq_marlin", "marlin", "auto_awq", "moe_wna16"),
+    "gptq": ("gptq_marlin", "marlin", "auto_gptq", "moe_wna16"),
     "compressed-tensors": ("compressed_tensors",),
 }
 _AT_LOAD: dict[str, Kind] = {"int8": "int8", "fp8": "fp8"}
@@ -47,7 +47,7 @@ def read_quantization(
     if found or not wanted:
         return found
     if wanted in _AT_LOAD:
-        return _at_load(_AT_LOAD[wanted])
+        return _at_load(_AT_LOAD[wanted], raw.get("model_type"))
     for method in ("awq", "gptq"):
         if dummy and _names(wanted, method):
             return _read({"quant_method": method})
@@ -84,7 +84,9 @@ def _names(wanted: str, method: str) -> bool:
     return wanted == method or wanted in _ALIASES.get(method, ())
 
 
-def _at_load(kind: Kind) -> Quantization:
-    """The vocabulary is int8 in either case: a head in fp8 nearly triples GPT-2's perplexity."""
-    vocabulary = Scheme("plain", "int8", _GROUP)
-    return Quantization(kind, Scheme("plain", kind, _GROUP), vocabulary, rules=((HEAD, vocabulary),))
+def _at_load(kind: Kind, model_type: str | None) -> Quantization:
+    """A head's errors reach the logits directly, so the vocabulary is never fp8, which has 4 exact bits."""
+    linear, vocabulary = Scheme("plain", kind, _GROUP), Scheme("plain", "int8", _GROUP)
+    if model_type == "gpt2":  # a few of its head's inputs are so large that even int8 costs 2% in perplexity
+        return Quantization(kind, linear, ignored=(HEAD,))
+    return Quantization(kind, linear, vocabulary, rules=((HEAD, vocabulary),))

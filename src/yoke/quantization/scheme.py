@@ -23,6 +23,11 @@ class Scheme(msgspec.Struct, frozen=True):
     symmetric: bool = True
     act_order: bool = False  # the inputs of a group are scattered
 
+    @property
+    def has_zeros(self) -> bool:
+        """Codes of 4 bits are unsigned, so even symmetric ones have a zero, of 8."""
+        return self.kind == "int4" or not self.symmetric
+
 
 class Quantization(msgspec.Struct, frozen=True):
     """Patterns are regular expressions, matched at the start of a module's name."""
@@ -33,6 +38,9 @@ class Quantization(msgspec.Struct, frozen=True):
     rules: tuple[tuple[str, Scheme], ...] = ()  # the first that matches outranks the two above
     ignored: tuple[str, ...] = ()
 
+    def schemes(self) -> list[Scheme]:
+        return [scheme for scheme in (self.linear, self.table, *dict(self.rules).values()) if scheme]
+
     def scheme(self, name: str, *, table: bool = False) -> Scheme | None:
         """How a module is quantized, given that it is."""
         default = self.table if table else self.linear
@@ -42,6 +50,11 @@ class Quantization(msgspec.Struct, frozen=True):
         """By the config alone. Where there are tensors they decide, as libraries rename modules."""
         ignored = any(re.match(pattern, name) for pattern in self.ignored)
         return None if ignored else self.scheme(name, table=table)
+
+
+def row_bytes(kind: Kind, columns: int, groups: int, has_zeros: bool) -> float:
+    """What a back end keeps for one output: packed codes, and scales and zeros in float32."""
+    return columns / (1 + (kind == "int4")) + 4 * groups * (1 + has_zeros)
 
 
 def any_of(names: Iterable[str]) -> str:

@@ -20,7 +20,7 @@ class Dummy(Stored):
             return (values.clamp(-2 * spread, 2 * spread) + middle).to(CODES[self.kind])
 
         def scales(count: int) -> Tensor:
-            return (0.5 + torch.rand(count, generator=generator)) / (spread * source.inputs**0.5)
+            return torch.rand(count, generator=generator).add_(0.5).div_(spread * source.inputs**0.5)
 
         def zeros(count: int) -> Tensor:
             reach = not self.scheme.symmetric

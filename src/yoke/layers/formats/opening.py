@@ -30,7 +30,9 @@ def open_part(source: Source, quantization: Quantization | None, *, table: bool,
     return stored if source.held_inputs else torch.empty(len(source.held_outputs), 0)
 
 
-def _open_stored(source: Source, quantization: Quantization | None, table: bool, exact: bool) -> Stored | None:
+def _open_stored(
+    source: Source, quantization: Quantization | None, table: bool, exact: bool
+) -> Stored | None:
     if source.checkpoint.quantized(source.name):
         scheme = quantization and quantization.scheme(source.name, table=table)
         if not scheme or scheme.container == "plain":
