@@ -7,8 +7,8 @@ import pytest
 
 from yoke.cluster.capacity import Pool, foresee, size_cache
 from yoke.cluster.devices import spread
-from yoke.cluster.host import Offer
 from yoke.cluster.footprint import weight_bytes
+from yoke.cluster.host import Offer
 from yoke.cluster.plan import ALIGNMENT, Device, make_plan
 from yoke.config import EngineConfig
 from yoke.errors import StartError

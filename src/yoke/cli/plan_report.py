@@ -10,9 +10,9 @@ from rich.table import Table
 from yoke import resources
 from yoke.cluster.capacity import size_text, wanted_context
 from yoke.cluster.devices import spread
+from yoke.cluster.footprint import token_bytes, weight_bytes
 from yoke.cluster.forecast import Forecast, all_layouts, forecast, recommend
 from yoke.cluster.host import LocalHost
-from yoke.cluster.footprint import token_bytes, weight_bytes
 from yoke.cluster.plan import Device
 from yoke.config import EngineConfig
 from yoke.errors import StartError

@@ -68,7 +68,10 @@ def _levelled(memory: Sequence[int]) -> list[int]:
 def _cut_layers(model: ModelConfig, memory: Sequence[int]) -> list[Span]:
     """Each stage has a layer. The fullest stage is as empty as it can be, then the next, and so on."""
     sizes = Footprint(model, _cut_stage(model, Span(0, model.layers), [1])[0])
-    sums, spare = [0.0, *itertools.accumulate(map(sizes.layer, range(model.layers)))], model.layers - len(memory)
+    sums, spare = (
+        [0.0, *itertools.accumulate(map(sizes.layer, range(model.layers)))],
+        model.layers - len(memory),
+    )
     # For each count of layers, the best way for the stages so far to hold them: their fills, and their spans.
     best: dict[int, tuple[list[float], list[Span]]] = {0: ([], [])}
     for stage, room in enumerate(memory):
@@ -76,7 +79,10 @@ def _cut_layers(model: ModelConfig, memory: Sequence[int]) -> list[Span]:
         before, best = best, {}
         for stop in range(stage + 1, stage + spare + 2):
             options = (
-                (sorted([*fills, (ends + sums[stop] - sums[start]) / room], reverse=True), [*spans, Span(start, stop)])
+                (
+                    sorted([*fills, (ends + sums[stop] - sums[start]) / room], reverse=True),
+                    [*spans, Span(start, stop)],
+                )
                 for start, (fills, spans) in reversed(before.items())
                 if start < stop
             )
