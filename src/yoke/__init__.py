@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from yoke.errors import StartError as StartError
     from yoke.errors import YokeError as YokeError
     from yoke.frontend.async_llm import AsyncLLM as AsyncLLM
+    from yoke.frontend.async_llm import AsyncLLMEngine as AsyncLLMEngine
+    from yoke.frontend.engine_args import AsyncEngineArgs as AsyncEngineArgs
+    from yoke.frontend.engine_args import EngineArgs as EngineArgs
     from yoke.frontend.llm import LLM as LLM
     from yoke.frontend.outputs import CompletionOutput as CompletionOutput
     from yoke.frontend.outputs import Logprob as Logprob
@@ -28,7 +31,8 @@ from yoke.version import __version__ as __version__
 
 _EXPORTS = {
     "errors": ("EngineError", "OverloadedError", "RequestError", "StartError", "YokeError"),
-    "frontend.async_llm": ("AsyncLLM",),
+    "frontend.async_llm": ("AsyncLLM", "AsyncLLMEngine"),
+    "frontend.engine_args": ("AsyncEngineArgs", "EngineArgs"),
     "frontend.llm": ("LLM",),
     "frontend.outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
     "frontend.params": ("RequestOutputKind", "SamplingParams"),

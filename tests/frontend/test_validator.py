@@ -36,8 +36,10 @@ BAD = {
     "stop_token_ids": [[-1], [VOCAB], [True], "12", [[1]]],
     "logit_bias": [{-1: 1}, {VOCAB: 1}, {"a": 1}, {1: math.nan}, {1: 10**400}, {1.5: 1}, [1]],
     "ignore_eos": ["yes"],
-    "bad_words": [["a"]],
-    "allowed_token_ids": [[1], []],
+    "bad_words": ["a", [""], [" "], [1], ["a" * 129], ["a"] * 1025],
+    "allowed_token_ids": [[], [-1], [VOCAB], [True], 5],
+    "truncate_prompt_tokens": [0, -2, 1.5, -1.0, True],
+    "structured_outputs": ["{}", {"regex": "a", "choice": ["a"]}, {"schema": {}}, {"json_object": False}],
     "prompt": ["", [], [-1], [VOCAB], [2**64], [1.0], [True], "\ud800", b"ab", None, {}, [1] * CONTEXT],
 }
 
@@ -96,6 +98,25 @@ def test_a_huge_text_is_refused_by_its_length(validate):
         validate("word " * 10**6)
 
 
+def test_truncation_keeps_the_last_tokens(validate, tokenizer):
+    text = " ".join(map(str, range(20_000)))
+    tokens = tokenizer.encode(text, True)
+    assert validate(text, truncate_prompt_tokens=7).tokens == tokens[-7:]
+    assert validate(tokens, truncate_prompt_tokens=-1, max_tokens=30).tokens == tokens[-70:]
+    assert validate(text, truncate_prompt_tokens=-1, max_tokens=None).tokens == tokens[-99:]
+    assert validate(text, truncate_prompt_tokens=7).text is None  # an echo must not repeat what was cut
+    assert validate("Hi", truncate_prompt_tokens=7).text == "Hi"
+    with pytest.raises(RequestError, match="maximum context length"):
+        validate(text, truncate_prompt_tokens=CONTEXT)
+    with pytest.raises(RequestError, match="no room"):
+        validate(text, truncate_prompt_tokens=-1, max_tokens=CONTEXT)
+
+
+def test_a_bad_word_is_banned_with_and_without_a_space_before_it(validate, tokenizer):
+    words = validate(bad_words=["cat", " hot dog"]).sampler.bad_words
+    assert sorted(tokenizer.decode(list(word)) for word in words) == [" cat", " hot dog", "cat", "hot dog"]
+
+
 def test_generation_config_gives_defaults_and_eos_ids(tmp_path):
     text = (
         '{\n"temperature": 0.6, "top_k": 20, "top_p": null,\n"max_new_tokens": 9, "eos_token_id": [5, 6]}\n'
@@ -105,6 +126,16 @@ def test_generation_config_gives_defaults_and_eos_ids(tmp_path):
     assert read_defaults(folder, "auto") == Defaults(sampling, None, eos)
     assert read_defaults(folder, "vllm") == Defaults({}, None, eos)
     assert read_defaults(folder_of(SMOL), str(folder)) == Defaults(sampling, 9, eos)
+    override = {"temperature": 0.1, "max_new_tokens": 4, "eos_token_id": 8}
+    changed = {"temperature": 0.1, "max_tokens": 4}
+    assert read_defaults(folder, "auto", override) == Defaults(sampling | changed, 4, eos | {8})
+    assert read_defaults(folder, "vllm", override) == Defaults(changed, 4, eos | {8})
+
+
+@pytest.mark.parametrize("override", [{"temperature": 3}, {"num_beams": 4}])
+def test_a_bad_override_is_named(override):
+    with pytest.raises(StartError, match=f"override-generation-config.*{next(iter(override))}"):
+        read_defaults(folder_of(SMOL), "auto", override)
 
 
 def test_a_checkpoint_needs_no_generation_config(tmp_path):

@@ -11,12 +11,13 @@ from uuid import uuid4
 from yoke.config import EngineConfig
 from yoke.errors import EngineError, RequestError
 from yoke.frontend.async_frontend import AsyncFrontend
-from yoke.frontend.frontend import engine_config
+from yoke.frontend.engine_args import EngineArgs
 from yoke.frontend.generation import Generation
 from yoke.frontend.outputs import OutputReader, RequestOutput
 from yoke.frontend.params import RequestOutputKind, SamplingParams
 from yoke.frontend.prompts import Prompt
 from yoke.frontend.validator import Request
+from yoke.keywords import engine_config
 
 
 class AsyncLLM:
@@ -28,6 +29,10 @@ class AsyncLLM:
         self._frontend.wait_ready()
         self._running: dict[str, Generation | None] = {}  # None while the prompt is being tokenized
         self._aborted_early: set[str] = set()
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
 
     def generate(
         self,
@@ -95,7 +100,7 @@ class AsyncLLM:
             raise RequestError(f"request_id {request_id!r} is in use.", "request_id")
         self._running[request_id] = None
         try:
-            [request] = await asyncio.to_thread(validate)
+            [request] = await frontend.prepare(validate)
             kind = request.params.output_kind
             generation = frontend.submit([request], news, stream=kind is not RequestOutputKind.FINAL_ONLY)
             self._running[request_id] = generation
@@ -115,3 +120,6 @@ class AsyncLLM:
             await self.abort(request_id)
             del self._running[request_id]
             self._aborted_early.discard(request_id)
+
+
+AsyncLLMEngine = AsyncLLM  # its older name in vLLM

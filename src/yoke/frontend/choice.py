@@ -40,13 +40,13 @@ class Choice:
         self.number = number
         self.finish_reason: FinishReason | None = None
         self.length = 0  # tokens
-        # Times by `time.monotonic`, kept only under an observer.
-        self.arrived = request.arrived
         self.queued: float | None = None  # seconds, until its first admission
+        # By `time.monotonic`. The last two are kept only under an observer.
+        self.arrived = request.arrived
         self.first_token: float | None = None
         self.last_token: float | None = None
         self._stop_reason: str | int | None = None
-        self._detokenizer = Detokenizer(tokenizer.spelling(params.skip_special_tokens))
+        self._detokenizer = Detokenizer(tokenizer.spelling(params.skip_special_tokens, request.kept_tokens))
         self._stops = StopFilter(params.stop, params.include_stop_str_in_output) if params.stop else None
         self._first = True
         # Not yet read:
@@ -58,10 +58,21 @@ class Choice:
         request, sampler = self.request, self.request.sampler
         if self.number:
             sampler = msgspec.structs.replace(sampler, choice=self.number, prompt_logprobs=None)
-        return Add(self.id, request.tokens, request.max_tokens, sampler, request.priority, request.cache_salt)
+        return Add(
+            self.id,
+            request.tokens,
+            request.max_tokens,
+            sampler,
+            request.priority,
+            request.cache_salt,
+            request.grammar and request.grammar.deep_copy(),
+            request.images,
+        )
 
     def extend(self, update: Update) -> None:
         params = self.request.params
+        if update.queued is not None:
+            self.queued = update.queued
         stop_place = len(update.tokens) - 1 if update.finish == "stop" else None
         for place, token in enumerate(update.tokens):
             self.length += 1

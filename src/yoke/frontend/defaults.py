@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from yoke.errors import CheckpointError, RequestError
+from yoke.errors import CheckpointError, RequestError, StartError
+from yoke.frontend import checks
 from yoke.frontend.params import SamplingParams
 from yoke.jsonfile import read_json
 
@@ -29,37 +30,56 @@ class Defaults:
     eos_tokens: frozenset[int]
 
 
-def read_defaults(folder: Path, source: str) -> Defaults:
-    """`source` is the `generation_config` setting: auto, vllm or a folder."""
+def read_defaults(folder: Path, source: str, override: dict[str, Any] | None = None) -> Defaults:
+    """`source` is the `generation_config` setting: auto, vllm or a folder. `override` goes on top."""
     named = source not in ("auto", "vllm")
     paths = [folder / "config.json"]
     if (folder / _FILE).exists():
         paths.append(folder / _FILE)
     if named:
         paths.append(Path(source).expanduser() / _FILE)
-    files = {path: read_json(path) for path in paths}
 
-    last = paths[-1]
-    sampling = _sampling(last, files[last]) if source != "vllm" and last.name == _FILE else {}
-    return Defaults(
-        sampling=sampling,
-        max_tokens_cap=sampling.get("max_tokens") if named else None,
-        eos_tokens=frozenset(token for path in files for token in _eos_tokens(path, files[path])),
-    )
+    sampling: dict[str, Any] = {}
+    eos_tokens: set[int] = set()
+    for path in paths:
+        content = read_json(path)
+        try:
+            eos_tokens |= _eos_tokens(content)
+            if isinstance(nested := content.get("text_config"), dict):
+                eos_tokens |= _eos_tokens(nested)
+        except RequestError as error:
+            raise CheckpointError(f"{path}: {error}") from None
+        if path is paths[-1] and source != "vllm" and path.name == _FILE:
+            try:
+                sampling = _sampling(content)
+            except RequestError as error:
+                raise CheckpointError(
+                    f"{path}: {error} `--generation-config vllm` ignores these defaults."
+                ) from None
 
-
-def _sampling(path: Path, content: dict[str, Any]) -> dict[str, Any]:
-    sampling = {param: content[key] for key, param in _PARAMS.items() if content.get(key) is not None}
+    override = override or {}
+    if unknown := override.keys() - {*_PARAMS, "eos_token_id"}:
+        raise StartError(
+            f"--override-generation-config takes {', '.join(_PARAMS)} and eos_token_id, not {min(unknown)}."
+        )
     try:
-        SamplingParams(**sampling)
+        sampling |= _sampling(override)
+        eos_tokens |= _eos_tokens(override)
     except RequestError as error:
-        raise CheckpointError(f"{path}: {error} `--generation-config vllm` ignores these defaults.") from None
+        raise StartError(f"--override-generation-config: {error}") from None
+    capped = named or override.get("max_new_tokens") is not None
+    return Defaults(sampling, sampling.get("max_tokens") if capped else None, frozenset(eos_tokens))
+
+
+def _sampling(content: dict[str, Any]) -> dict[str, Any]:
+    sampling = {param: content[key] for key, param in _PARAMS.items() if content.get(key) is not None}
+    SamplingParams(**sampling)
     return sampling
 
 
-def _eos_tokens(path: Path, content: dict[str, Any]) -> list[int]:
+def _eos_tokens(content: dict[str, Any]) -> set[int]:
     eos = content.get("eos_token_id")
     tokens = [] if eos is None else eos if isinstance(eos, list) else [eos]
     if any(type(token) is not int for token in tokens):
-        raise CheckpointError(f"{path}: eos_token_id must be an integer or a list of integers, not {eos!r}.")
-    return tokens
+        raise checks.invalid("eos_token_id", "an integer or a list of integers", eos)
+    return set(tokens)

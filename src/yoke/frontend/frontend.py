@@ -2,19 +2,19 @@
 
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import fields, replace
-from difflib import get_close_matches
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Protocol
 
 from yoke.config import EngineConfig
 from yoke.core.engine import Engine
 from yoke.core.messages import Abort, Health, Update
-from yoke.errors import StartError
+from yoke.frontend import limits
 from yoke.frontend.chat import ChatTemplate
 from yoke.frontend.choice import Choice
 from yoke.frontend.defaults import read_defaults
 from yoke.frontend.generation import Generation
+from yoke.frontend.images.reader import ImageReader
 from yoke.frontend.tokenizer import Tokenizer, load_pretrained
 from yoke.frontend.validator import Validator
 from yoke.hub import locate
@@ -35,27 +35,36 @@ class Observer(Protocol):
 class Frontend:
     """`start`, `apply` and `abort` belong to one thread at a time. The rest is safe in any."""
 
+    _STREAMS = False  # requests may arrive while others are being read
+
     def __init__(self, config: EngineConfig, deliver: Callable[[list[Update]], None]) -> None:
         """Returns while the workers still load. `deliver` must get each step's updates to `apply`."""
         show_logs()
         self.config = config
         self._folder = folder = locate(config)
-        self._model = read_model_config(folder)
+        self.model = model = read_model_config(folder, config)
+        self.max_body_bytes = limits.MAX_BODY_BYTES_WITH_IMAGES if model.vision else limits.MAX_BODY_BYTES
+        self.observer: Observer | None = None
         self._open: dict[int, tuple[Generation, Choice]] = {}
         self._started = False
-        self.observer: Observer | None = None
-        defaults = read_defaults(folder, config.generation_config)
-        self.engine = Engine(config, self._model, folder, deliver)
+        defaults = read_defaults(folder, config.generation_config, config.override_generation_config)
+        images = ImageReader(model.vision, config) if model.vision else None
+        self.engine = Engine(config, model, folder, deliver)
         try:
             pretrained = self._load_pretrained()
             self.tokenizer = Tokenizer(pretrained)
             self.chat = ChatTemplate(pretrained, config.chat_template)
+            self.defaults = replace(
+                defaults, eos_tokens=defaults.eos_tokens | ({pretrained.eos_token_id} - {None})
+            )
+            self.validator = Validator(
+                self.tokenizer, self.defaults, model.vocab_size, 0, config.max_logprobs, images
+            )
+            if self._STREAMS and self.validator.grammars.end_tokens:
+                self.validator.grammars.index()  # now, while no stream can be held up
         except BaseException:
             self.engine.close()
             raise
-        self.defaults = replace(
-            defaults, eos_tokens=defaults.eos_tokens | ({pretrained.eos_token_id} - {None})
-        )
 
     def wait_ready(self) -> None:
         """Blocks until requests can be validated and run. If it raises, the engine is closed."""
@@ -64,13 +73,7 @@ class Frontend:
         except BaseException:
             self.engine.close()
             raise
-        self.validator = Validator(
-            self.tokenizer,
-            self.defaults,
-            self._model.vocab_size,
-            capacity.max_model_len,
-            self.config.max_logprobs,
-        )
+        self.validator.max_model_len = capacity.max_model_len
         self._started = True
 
     @property
@@ -78,6 +81,10 @@ class Frontend:
         """The engine's health, except that it is not ready before `wait_ready` has returned."""
         health = self.engine.health
         return health if self._started or health in ("failed", "closed") else "starting"
+
+    @property
+    def open_sequences(self) -> int:
+        return len(self._open)
 
     @cached_property
     def public_tokenizer(self) -> Any:
@@ -126,14 +133,3 @@ class Frontend:
 
     def _load_pretrained(self) -> Any:
         return load_pretrained(self._folder, optional=self.config.load_format == "dummy")
-
-
-def engine_config(model: object, settings: dict[str, Any]) -> EngineConfig:
-    """The arguments of `LLM` and `AsyncLLM`."""
-    known = [entry.name for entry in fields(EngineConfig)]
-    for name in settings:
-        if name not in known:
-            close = get_close_matches(name, known, n=1)
-            hint = f"Did you mean {close[0]}?" if close else f"The settings are {', '.join(known)}."
-            raise StartError(f"{name} is not a setting of Yoke. {hint}")
-    return EngineConfig(model=str(model), **settings)

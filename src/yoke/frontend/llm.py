@@ -13,13 +13,14 @@ from yoke.config import EngineConfig
 from yoke.core.messages import Update
 from yoke.errors import RequestError
 from yoke.frontend import checks
-from yoke.frontend.frontend import Frontend, engine_config
+from yoke.frontend.frontend import Frontend
 from yoke.frontend.generation import Generation
 from yoke.frontend.outputs import OutputReader, RequestOutput
 from yoke.frontend.params import SamplingParams
 from yoke.frontend.prompts import Prompt, split_prompts
 from yoke.frontend.unsupported import refuse_unsupported
 from yoke.frontend.validator import Request
+from yoke.keywords import engine_config
 
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None

@@ -88,10 +88,10 @@ class SamplingParams:
                 raise RequestError("allowed_token_ids cannot be an empty list.", "allowed_token_ids")
         if self.bad_words is not None:
             self.bad_words = _bad_words(self.bad_words)
-        if self.truncate_prompt_tokens not in (None, -1):
-            self.truncate_prompt_tokens = checks.integer(
-                "truncate_prompt_tokens", self.truncate_prompt_tokens, 1
-            )
+        if (kept := self.truncate_prompt_tokens) is not None:
+            self.truncate_prompt_tokens = checks.integer("truncate_prompt_tokens", kept, -1)
+            if not kept:
+                raise checks.invalid("truncate_prompt_tokens", "at least 1, or -1 for as many as fit", kept)
         if self.guided_decoding is not None:
             if self.structured_outputs is not None:
                 raise RequestError("Give structured_outputs or guided_decoding, not both.", "guided_decoding")

@@ -1,8 +1,9 @@
 """The shape that a reply must take, and the fields of a request that can ask for one."""
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any
 
 from yoke.errors import RequestError
 from yoke.frontend import checks, limits
@@ -14,7 +15,7 @@ _GUIDED = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "gramm
     "structural_tag": "structural_tag"
 }
 # They steer vLLM's choice among its libraries.
-_IGNORED = frozenset(("backend", "disable_fallback", "_backend", "_backend_was_auto"))
+_IGNORED = frozenset(("backend", "disable_fallback"))
 
 
 @dataclass(kw_only=True)
@@ -31,6 +32,8 @@ class StructuredOutputsParams:
     disable_any_whitespace: bool = False
     whitespace_pattern: str | None = None
     disable_additional_properties: bool = False
+
+    field = "structured_outputs"  # the one that an error names
 
     def __post_init__(self) -> None:
         if self.json_object is not None:
@@ -58,12 +61,15 @@ class StructuredOutputsParams:
         return next(kind for kind in KINDS if getattr(self, kind) is not None)
 
     @classmethod
-    def read(cls, value: object) -> Self | None:
+    def read(cls, value: object) -> "StructuredOutputsParams | None":
         """A checked copy of an instance, or of a dict of its fields. An empty dict asks for nothing."""
-        entries = vars(value) if isinstance(value, StructuredOutputsParams) else value
-        if not isinstance(entries, Mapping):
+        if isinstance(value, StructuredOutputsParams):
+            value = copy(value)
+            value.__post_init__()
+            return value
+        if not isinstance(value, Mapping):
             raise checks.invalid("structured_outputs", f"an object with one of {', '.join(KINDS)}", value)
-        given = {name: entry for name, entry in entries.items() if entry is not None and name not in _IGNORED}
+        given = {name: entry for name, entry in value.items() if entry is not None and name not in _IGNORED}
         for name in given.keys() - {entry.name for entry in fields(cls)}:
             raise RequestError(f"structured_outputs has no field {name!s:.50}.", "structured_outputs")
         return cls(**given) if given else None
@@ -91,9 +97,12 @@ def from_fields(body: Mapping[str, Any]) -> StructuredOutputsParams | None:
         if (pattern := body.get("guided_whitespace_pattern")) is not None and isinstance(entries, Mapping):
             entries = {**entries, "whitespace_pattern": pattern}
         try:
-            return StructuredOutputsParams.read(entries)
+            params = StructuredOutputsParams.read(entries)
         except RequestError as error:
             raise RequestError(str(error), name) from None
+        if params:
+            params.field = name
+            return params
     return None
 
 

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer, loaded without importing torch."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-def load_pretrained(folder: Path, *, optional: bool = False) -> Any:
+def load_pretrained(folder: Path, *, model_folder: Path | None = None, optional: bool = False) -> Any:
     """The tokenizer as transformers' object. Code that the checkpoint names is never run.
 
     If it is `optional` and missing, each byte is a token.
@@ -37,7 +38,7 @@ def load_pretrained(folder: Path, *, optional: bool = False) -> Any:
         raise CheckpointError(f"Cannot load the tokenizer in {folder}: {error}") from None
 
     # Some checkpoints, GPT-2 among them, name these tokens only in the model's config.
-    config = read_json(folder / "config.json")
+    config = read_json((model_folder or folder) / "config.json")
     for name in ("bos_token", "eos_token"):
         token = config.get(f"{name}_id")
         if getattr(pretrained, name) is None and token in range(len(pretrained)):
@@ -61,12 +62,14 @@ class Tokenizer:
         self._backend = backend = pretrained.backend_tokenizer
         backend.no_truncation()  # tokenizer.json may have been saved with either turned on
         backend.no_padding()
-        self._special = {
-            token for token, added in backend.get_added_tokens_decoder().items() if added.special
+        added = backend.get_added_tokens_decoder()
+        self._special_ids: dict[str, int] = {
+            entry.content: token for token, entry in added.items() if entry.special
         }
+        self.special = frozenset(self._special_ids.values())
         self.token_bytes: Callable[[int], bytes] = cache(self._token_bytes)
         self._plain_bytes: Callable[[int], bytes] = cache(
-            lambda token: b"" if token in self._special else self.token_bytes(token)
+            lambda token: b"" if token in self.special else self.token_bytes(token)
         )
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -77,17 +80,42 @@ class Tokenizer:
 
     def decode(self, tokens: list[int]) -> str:
         """The text of a whole prompt."""
-        text: str = self._backend.decode(tokens, skip_special_tokens=False)
+        text: str = self._backend.decode_batch([tokens], skip_special_tokens=False)[0]
         return text
 
-    def spelling(self, skip_special_tokens: bool) -> Callable[[int], bytes]:
-        """Gives the bytes that a token adds to a reply."""
+    def pieces(self, tokens: list[int]) -> list[str | None]:
+        """The tokens as the vocabulary spells them."""
+        return [self._backend.id_to_token(token) for token in tokens]
+
+    def vocabulary(self, size: int) -> list[bytes]:
+        """The bytes of each of a model's tokens."""
+        return list(map(self._token_bytes, range(size)))
+
+    def split_special(self, text: str) -> list[str | int]:
+        """The special tokens that a text names, and the text between them."""
+        parts: list[str] = self._special_names.split(text)
+        return [self._special_ids.get(part, part) for part in parts if part]
+
+    def special_in(self, texts: Iterable[str]) -> frozenset[int]:
+        return frozenset(part for text in texts for part in self.split_special(text) if isinstance(part, int))
+
+    def spelling(
+        self, skip_special_tokens: bool, kept: frozenset[int] = frozenset()
+    ) -> Callable[[int], bytes]:
+        """Gives the bytes that a token adds to a reply. The special tokens in `kept` are never skipped."""
+        if skip_special_tokens and kept:
+            return lambda token: (self.token_bytes if token in kept else self._plain_bytes)(token)
         return self._plain_bytes if skip_special_tokens else self.token_bytes
 
     @cached_property
     def longest_token(self) -> int:
         """No token covers more characters than this."""
         return max(map(len, self._backend.get_vocab()))
+
+    @cached_property
+    def _special_names(self) -> re.Pattern[str]:
+        names = sorted(self._special_ids, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
 
     def _token_bytes(self, token: int) -> bytes:
         piece, decoder = self._backend.id_to_token(token), self._backend.decoder
