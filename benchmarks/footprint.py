@@ -3,53 +3,42 @@
 python benchmarks/footprint.py [the arguments of `yoke serve`]
 """
 
-import json
-import os
-import socket
+import asyncio
+import re
 import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
+from pathlib import Path
 
 import psutil
+from servers import YOKE, post, server
 
-IDLE_SECONDS = 10
+IDLE_SECONDS = 5
 
 
-def first_token(port: int, server: psutil.Popen) -> None:
-    body = json.dumps({"prompt": "Hello", "max_tokens": 1}).encode()
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    while server.poll() is None:
-        try:
-            direct.open(f"http://127.0.0.1:{port}/v1/completions", body).close()
-            return
-        except OSError:
-            time.sleep(0.02)
-    sys.exit("The server exited.")
+def peak_bytes(process: psutil.Process) -> int:
+    return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
 
 
 def measure(label: str, cache: str) -> None:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "yoke", "serve", *sys.argv[1:], "--port", str(port)]
     began = time.perf_counter()
-    server = psutil.Popen(command, env=os.environ | {"NUMBA_CACHE_DIR": cache}, stderr=subprocess.DEVNULL)
-    try:
-        first_token(port, server)
+    with server(*sys.argv[1:], NUMBA_CACHE_DIR=cache) as (port, process):
+        asyncio.run(post(port, "/v1/completions", {"prompt": "Hello", "max_tokens": 1}))
         print(f"{label}: first token after {time.perf_counter() - began:.1f} s")
-        family = [server, *server.children(recursive=True)]
+        family = [process, *process.children(recursive=True)]
         print("  proportional memory, MB:", *(round(each.memory_full_info().pss / 1e6) for each in family))
+        print("  peak resident memory, MB:", *(round(peak_bytes(each) / 1e6) for each in family))
         before = sum(sum(each.cpu_times()[:2]) for each in family)
         time.sleep(IDLE_SECONDS)
         used = sum(sum(each.cpu_times()[:2]) for each in family) - before
         print(f"  idle: {used / IDLE_SECONDS:.2%} of a core")
-    finally:
-        server.terminate()
-        server.wait()
 
 
 if __name__ == "__main__":
+    began = time.perf_counter()
+    subprocess.run([*YOKE, "--help"], check=True, capture_output=True)
+    print(f"yoke --help: {time.perf_counter() - began:.2f} s")
     with tempfile.TemporaryDirectory() as kernels:
         measure("Kernels not compiled", kernels)
         measure("Kernels cached", kernels)

@@ -10,6 +10,7 @@ so a step has four, two or one planes, and decoding never moves anything between
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from llvmlite import ir
 from torch import Tensor
 
 from yoke.backends.cpu.isa import FEATURES
-from yoke.backends.cpu.jit import I8, I16
+from yoke.backends.cpu.jit import I8, I16, call
 from yoke.backends.cpu.simd import LANES, PANEL, by_register
 
 STEP_PAIRS = 4
@@ -76,7 +77,8 @@ def _small_float(b: Any, plane: Any, part: int, zeros: Callable[[], Any]) -> Any
     octets = ir.VectorType(I8, 4 * LANES)
     table = octets([1 << index % 8 for index in range(octets.count)])
     shifts = b.bitcast(b.and_(plane, _all(0x0707)), octets)
-    powers = b.bitcast(by_register(b, "llvm.x86.avx2.pshuf.b", octets, table, shifts), PAIRS)
+    look_up = partial(call, b, "llvm.x86.avx2.pshuf.b", ir.VectorType(I8, 32))
+    powers = b.bitcast(by_register(b, look_up, table, shifts), PAIRS)
     return b.mul(number, b.and_(b.lshr(powers, _all(8 * part)), _all(255)))
 
 

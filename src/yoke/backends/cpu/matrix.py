@@ -48,6 +48,7 @@ class PackedMatrix:
                 bias.float().view(parts, self.outputs), (0, panels * PANEL - self.outputs)
             )
             self._bias[...] = padded.view(parts, panels, PANEL).transpose(0, 1).numpy()
+        self.nbytes = self._panels.nbytes
         self.put(0, weight)
 
     def put(self, index: int, weight: Weight) -> None:

@@ -70,18 +70,17 @@ def multiply_add(b: Any, x: Any, y: Any, z: Any) -> Any:
     return call(b, "llvm.fmuladd.v16f32", FLOATS, x, y, z)
 
 
-def by_register(b: Any, name: str, result: Any, *vectors: Any) -> Any:
-    """Call one of AVX2's intrinsics on each half of 64-byte vectors."""
+def by_register(b: Any, emit: Callable[..., Any], *vectors: Any) -> Any:
+    """Apply `emit` to each half of 64-byte vectors, which is one of AVX2's registers."""
 
     def lanes(start: int, count: int) -> Any:
         return ir.VectorType(I32, count)(list(range(start, start + count)))
 
-    kind, count = ir.VectorType(result.element, result.count // 2), vectors[0].type.count // 2
     halves = [
-        call(b, name, kind, *(b.shuffle_vector(v, v, lanes(start, count)) for v in vectors))
-        for start in (0, count)
+        emit(*(b.shuffle_vector(v, v, lanes(half * v.type.count // 2, v.type.count // 2)) for v in vectors))
+        for half in (0, 1)
     ]
-    return b.shuffle_vector(*halves, lanes(0, result.count))
+    return b.shuffle_vector(*halves, lanes(0, 2 * halves[0].type.count))
 
 
 def widen(b: Any, pairs: Any, half: int) -> Any:

@@ -56,17 +56,27 @@ def _bf16_dot(b: Any, a: Any, pairs: Any, sums: Any, _: int) -> Any:
     return sums
 
 
-def _integer_dot(b: Any, x: Any, pairs: Any) -> Any:
+def _integer_dot(b: Any, x: Any, pairs: Any, sums: Any) -> Any:
     """Two products a lane for the price of one float32 product."""
+
+    def accumulate(name: str, x: Any, pairs: Any, sums: Any) -> Any:
+        return _pinned(b, b.add(sums, call(b, name, sums.type, x, pairs)))
+
     if "avx512bw" in FEATURES:
-        return call(b, "llvm.x86.avx512.pmaddw.d.512", INTS, b.bitcast(x, PAIRS), pairs)
+        return accumulate("llvm.x86.avx512.pmaddw.d.512", b.bitcast(x, PAIRS), pairs, sums)
     if "avx2" in FEATURES:
-        return by_register(b, "llvm.x86.avx2.pmadd.wd", INTS, b.bitcast(x, PAIRS), pairs)
-    first, second = (  # the instruction's definition
-        b.mul(*(b.ashr(b.shl(b.bitcast(v, INTS), ints(shift)), ints(16)) for v in (x, pairs)))
-        for shift in (16, 0)
+        return by_register(b, partial(accumulate, "llvm.x86.avx2.pmadd.wd"), b.bitcast(x, PAIRS), pairs, sums)
+    for shift in (16, 0):  # the instruction's definition
+        halves = (b.ashr(b.shl(b.bitcast(v, INTS), ints(shift)), ints(16)) for v in (x, pairs))
+        sums = b.add(sums, b.mul(*halves))
+    return sums
+
+
+def _pinned(b: Any, register: Any) -> Any:
+    """Emits nothing. It keeps LLVM from regrouping the sums of an unrolled loop, which makes it spill."""
+    return b.asm(
+        ir.FunctionType(register.type, [register.type]), "", "=v,0,~{memory}", [register], side_effect=True
     )
-    return b.add(first, second)
 
 
 def _fence(b: Any) -> None:
@@ -140,13 +150,12 @@ def _fixed(codec: Codec, rows: int, b: Any, *arguments: Any) -> None:
                 _prefetch(b, _offset(b, at(b, ahead, I8), ahead_step, start, line * LINE))
             for pair in range(STEP_PAIRS):
                 columns = [_decoded(b, codec, record, loop.index, pair, strip) for strip in range(ISA.strips)]
-                for row, strip in cells:
+                for row in range(rows):
                     x = _pair(b, _offset(b, lefts[row], I64(2), start, 2 * pair))
-                    b.store(
-                        b.add(b.load(sums[row, strip]), _integer_dot(b, x, columns[strip])), sums[row, strip]
-                    )
-                if rows > 2:
-                    _fence(b)
+                    for strip in range(ISA.strips):
+                        b.store(
+                            _integer_dot(b, x, columns[strip], b.load(sums[row, strip])), sums[row, strip]
+                        )
         for row, strip in cells:
             output = at(b, b.gep(c, [I64(row * PANEL + strip * LANES)]), FLOATS)
             scales = b.load(at(b, b.gep(record, [I64(strip * LANES)]), FLOATS), align=4)
