@@ -44,7 +44,7 @@ _LAST_WINDOWED = {"use_sliding_window": True, "sliding_window": 70, "max_window_
 _EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 50, "norm_topk_prob": True}
 
 
-def gemma(width, **extra):
+def gemma(width, head_size, **extra):
     ropes = {
         "full_attention": dict(_LINEAR),
         "sliding_attention": {"rope_type": "default", "rope_theta": 2e3},
@@ -55,7 +55,7 @@ def gemma(width, **extra):
         "query_pre_attn_scalar": 50,
         "rope_parameters": ropes,
     }
-    return llama(width, 4, 2, 32, 150, transformers.Gemma3TextConfig, layers=3, **options | extra)
+    return llama(width, 4, 2, head_size, 150, transformers.Gemma3TextConfig, layers=3, **options | extra)
 
 
 _SIGLIP = {
@@ -91,9 +91,9 @@ FAMILIES = {
         **_EXPERTS,
     ),
     "mistral": lambda: llama(90, 6, 3, 32, 130, transformers.MistralConfig, sliding_window=33),
-    "gemma3": lambda: gemma(104),
+    "gemma3": lambda: gemma(104, 32),
     "gemma3-nested": lambda: transformers.Gemma3Config(
-        text_config=gemma(72, attention_bias=True, tie_word_embeddings=False).to_dict(),
+        text_config=gemma(72, 22, attention_bias=True, tie_word_embeddings=False).to_dict(),
         vision_config=_SIGLIP,
         mm_tokens_per_image=1,
         tie_word_embeddings=False,
@@ -120,15 +120,19 @@ _TEMPLATE = (
 )
 
 
-def seeing(kind, tied, **tower):
+def seeing(kind, head_size, tied, **tower):
     text = {
-        "hidden_size": 96,
+        "hidden_size": 3 * head_size,
         "num_attention_heads": 3,
         "num_key_value_heads": 1,
         "intermediate_size": 130,
         "num_hidden_layers": 2,
         "max_position_embeddings": 1024,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [3, 6, 7]},
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e3,
+            "mrope_section": [3, 6, head_size // 2 - 9],
+        },
     }
     return kind(
         text_config=text | _COMMON,
@@ -142,14 +146,15 @@ def seeing(kind, tied, **tower):
 
 
 SEEING = {
-    "qwen2-vl": lambda: seeing(transformers.Qwen2VLConfig, True, depth=2, embed_dim=40, hidden_size=96),
+    "qwen2-vl": lambda: seeing(transformers.Qwen2VLConfig, 32, True, depth=2, embed_dim=40, hidden_size=96),
     "qwen2.5-vl": lambda: seeing(
         transformers.Qwen2_5_VLConfig,
+        24,
         False,
         depth=3,
         hidden_size=56,
         intermediate_size=75,
-        out_hidden_size=96,
+        out_hidden_size=72,
         window_size=84,
         fullatt_block_indexes=[1],
     ),

@@ -135,6 +135,11 @@ def test_scaling_sets_the_context(tmp_path, raw, positions):
     assert read(tmp_path, raw).max_positions == positions
 
 
+def test_a_longer_context_can_be_allowed_only_with_rope(tmp_path):
+    settings = {"allow_long_max_model_len": True, "max_model_len": 5000}
+    assert [read(tmp_path, raw, **settings).max_positions for raw in (LLAMA, GPT2)] == [5000, 64]
+
+
 _SCALED = QWEN3 | {"rope_theta": 1e6, "rope_scaling": YARN}
 _WINDOWED = QWEN2 | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
 _SEEING_FAR = VL | {"rope_scaling": YARN | {"mrope_section": [16, 24, 24]}}
@@ -219,7 +224,7 @@ def test_a_bom_and_crlf_change_nothing(tmp_path):
         ({"sliding_window": 100}, "sliding_window"),
         ({"use_sliding_window": True, "sliding_window": 100}, "sliding_window"),
         ({"hidden_act": "relu2"}, "relu2"),
-        ({"head_dim": 40}, "head size is 40"),
+        ({"head_dim": 512}, "head size is 512"),
         ({"num_key_value_heads": 5}, "5 KV heads"),
         ({"num_hidden_layers": -1}, "layers"),
         ({"hidden_size": None}, "lacks 'hidden_size'"),

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from yoke.backends.base import Cache, HeadNorms, Heads, Rows, Vector
 from yoke.layers.context import Context
 from yoke.layers.linear import Axis, Linear, Projection
+from yoke.layers.padding import FromPaddedHeads, ToPaddedHeads
 from yoke.model_config import Rope
 
 
@@ -20,25 +21,30 @@ class Attention:
         output: Projection,
         norms: HeadNorms | None = None,
     ) -> None:
-        config, shard, size = context.config, context.shard, context.config.head_size
+        config, shard, size = context.config, context.shard, context.config.stored_head_size
         width = Axis.whole(config.width)
         queries = Axis(config.heads * size, shard.heads.times(size))
         kv = Axis(config.kv_heads * size, shard.kv_heads.times(size))
-        self._qkv = Linear(context, width, [(query, queries), (key, kv), (value, kv)])
-        self.output = Linear(context, queries, [(output, width)])
+        to_heads, from_heads = (ToPaddedHeads, FromPaddedHeads) if config.head_padding else (Linear, Linear)
+        self._qkv = to_heads(context, width, [(query, queries), (key, kv), (value, kv)])
+        self.output = from_heads(context, queries, [(output, width)])
         self._backend, self._norms = context.backend, norms
         windowed = layer in config.windowed_layers
         self._rope = config.windowed_rope if windowed else config.rope
+        sections: tuple[int, ...] = ()
+        if self._rope and config.vision:
+            time, rows, columns = self._rope.mrope_section
+            sections = (time, rows, columns + config.head_padding // 2)
         self._heads = Heads(
             shard.heads,
             shard.kv_heads,
             config.heads // config.kv_heads,
-            size,
+            config.head_size,
             window=config.window if windowed else None,
-            scale=config.attention_scale,
-            sections=self._rope.mrope_section if self._rope and config.vision else (),
+            scale=config.attention_scale or size**-0.5,
+            sections=sections,
         )
-        self.token_bytes = 2 * len(kv.held) * self._backend.kv_bytes
+        self.token_bytes = 2 * len(shard.kv_heads) * config.head_size * self._backend.kv_bytes
         context.cached.append(self)
 
     def allocate(self, blocks: int, block_size: int, rotation: Callable[[Rope], Vector]) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from yoke.backends.base import Rows, Vector
 from yoke.image import Image
 from yoke.layers.context import Context
+from yoke.layers.padding import pad_heads
 from yoke.layers.rope import rotation_table
 from yoke.layers.vocabulary import Vocabulary
 from yoke.model_config import Rope
@@ -58,7 +59,8 @@ class Decoder:
 
         @cache
         def rotation(rope: Rope) -> Vector:
-            return context.backend.vector(rotation_table(rope, context.config.head_size, max_model_len))
+            table = rotation_table(rope, context.config.stored_head_size, max_model_len)
+            return context.backend.vector(pad_heads(context.config, table))
 
         for layer in context.cached:
             layer.allocate(blocks, block_size, rotation)

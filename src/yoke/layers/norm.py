@@ -3,6 +3,7 @@
 from yoke.backends.base import HeadNorms, Rows, Vector
 from yoke.layers.context import Context
 from yoke.layers.linear import Linear
+from yoke.layers.padding import pad_heads
 
 
 class RMSNorm:
@@ -10,7 +11,7 @@ class RMSNorm:
 
     def __init__(self, context: Context, name: str, offset: float = 0.0) -> None:
         self._backend, self._eps = context.backend, context.config.norm_eps
-        self._weight = _load(context, f"{name}.weight", context.config.width, offset)
+        self._weight = _load(context, f"{name}.weight", offset)
         self._bias: Vector | None = None
 
     def __call__(self, x: Rows) -> Rows:
@@ -24,14 +25,19 @@ class RMSNorm:
 class LayerNorm(RMSNorm):
     def __init__(self, context: Context, name: str) -> None:
         super().__init__(context, name)
-        self._bias = _load(context, f"{name}.bias", context.config.width)
+        self._bias = _load(context, f"{name}.bias")
 
 
 def head_norms(context: Context, *, query: str, key: str, offset: float = 0.0) -> HeadNorms:
-    size = context.config.head_size
-    query_weight, key_weight = (_load(context, f"{name}.weight", size, offset) for name in (query, key))
-    return HeadNorms(query_weight, key_weight, context.config.norm_eps)
+    config = context.config
+    share = config.stored_head_size / config.head_size  # padding lowers the mean square by this factor
+
+    def load(name: str) -> Vector:
+        weight = context.checkpoint.read(f"{name}.weight", (config.stored_head_size,)).float() + offset
+        return context.backend.vector(pad_heads(config, weight * share**0.5))
+
+    return HeadNorms(load(query), load(key), config.norm_eps * share)
 
 
-def _load(context: Context, name: str, size: int, offset: float = 0.0) -> Vector:
-    return context.backend.vector(context.checkpoint.read(name, (size,)).float() + offset)
+def _load(context: Context, name: str, offset: float = 0.0) -> Vector:
+    return context.backend.vector(context.checkpoint.read(name, (context.config.width,)).float() + offset)

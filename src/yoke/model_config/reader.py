@@ -15,6 +15,7 @@ from yoke.model_config.vision import TOWERS, read_vision
 from yoke.quantization import read_quantization
 
 MAX_HEAD_SIZE = 256
+_HEAD_STEP = 16
 _UNSUPPORTED = "model-unsupported"
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 # Options that change the equations, each with the only value that the models implement.
@@ -57,7 +58,16 @@ def read_model_config(folder: Path, settings: EngineConfig | None = None) -> Mod
         raise CheckpointError(f"{source} lacks {error}.") from None
     except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
         raise StartError(f"{source}: {error}", _UNSUPPORTED) from None
-    return msgspec.structs.replace(config, quantization=quantization)
+    padding, positions = -config.head_size % _HEAD_STEP, config.max_positions
+    if settings.allow_long_max_model_len and config.rope:
+        positions = max(positions, settings.max_model_len or 0)
+    return msgspec.structs.replace(
+        config,
+        head_size=config.head_size + padding,
+        head_padding=padding,
+        max_positions=positions,
+        quantization=quantization,
+    )
 
 
 def _refuse_options(raw: dict[str, Any], options: Options) -> None:
@@ -70,8 +80,8 @@ def _refuse_options(raw: dict[str, Any], options: Options) -> None:
 
 
 def _refuse_shapes(config: ModelConfig) -> None:
-    if config.head_size % 16 or config.head_size > MAX_HEAD_SIZE:
-        raise ValueError(f"the head size is {config.head_size}, not a multiple of 16 up to {MAX_HEAD_SIZE}.")
+    if config.head_size % 2 or config.head_size > MAX_HEAD_SIZE:
+        raise ValueError(f"the head size is {config.head_size}, not an even number up to {MAX_HEAD_SIZE}.")
     if config.heads % config.kv_heads:
         raise ValueError(f"{config.heads} query heads cannot share {config.kv_heads} KV heads evenly.")
     if config.moe and config.moe.chosen > config.moe.experts:

@@ -84,7 +84,7 @@ class ModelConfig(msgspec.Struct, frozen=True):
     width: Count
     heads: Count
     kv_heads: Count
-    head_size: Count
+    head_size: Count  # as the kernels and the cache have it, with `head_padding`
     mlp_width: Count
     norm_eps: float
     activation: Activation
@@ -94,8 +94,9 @@ class ModelConfig(msgspec.Struct, frozen=True):
     output_bias: bool
     mlp_bias: bool
     rope: Rope | None = None
+    head_padding: int = 0  # zeros in each head
     head_norms: bool = False  # an RMS norm of each query and key
-    attention_scale: Positive | None = None  # None is head_size ** -0.5
+    attention_scale: Positive | None = None  # None is stored_head_size ** -0.5
     window: Count | None = None  # most positions that a token sees in `windowed_layers`
     windowed_layers: tuple[int, ...] = ()
     windowed_rope: Rope | None = None  # theirs, in place of `rope`
@@ -103,3 +104,7 @@ class ModelConfig(msgspec.Struct, frozen=True):
     moe: Moe | None = None
     vision: Vision | None = None  # None with --language-model-only
     quantization: Quantization | None = None
+
+    @property
+    def stored_head_size(self) -> int:
+        return self.head_size - self.head_padding
