@@ -3,14 +3,12 @@
 RoPE pairs the halves of a head, so each half gets half of the zeros.
 """
 
-from collections.abc import Sequence
-
 from torch import Tensor
 from torch.nn import functional
 
 from yoke.backends.weights import dense
 from yoke.layers.context import Context
-from yoke.layers.linear import Axis, Linear, Projection, read_weight
+from yoke.layers.linear import Axis, Linear, Parts, read_weight
 from yoke.model_config import ModelConfig
 
 
@@ -24,7 +22,7 @@ def pad_heads(config: ModelConfig, x: Tensor) -> Tensor:
 
 
 class ToPaddedHeads(Linear):
-    def __init__(self, context: Context, inputs: Axis, parts: Sequence[tuple[Projection, Axis]]) -> None:
+    def __init__(self, context: Context, inputs: Axis, parts: Parts) -> None:
         weight, bias = read_weight(context, inputs, parts)
         bias = None if bias is None else pad_heads(context.config, bias)
         self._backend = context.backend
@@ -32,7 +30,7 @@ class ToPaddedHeads(Linear):
 
 
 class FromPaddedHeads(Linear):
-    def __init__(self, context: Context, inputs: Axis, parts: Sequence[tuple[Projection, Axis]]) -> None:
+    def __init__(self, context: Context, inputs: Axis, parts: Parts) -> None:
         weight, bias = read_weight(context, inputs, parts)
         self._backend = context.backend
         self.matrix = self._backend.matrix(pad_heads(context.config, dense(weight)), bias)

@@ -44,13 +44,18 @@ class Vocabulary:
     def _load(self, name: str) -> Linear:
         config = self._context.config
         tokens = Axis(config.vocab_size, self._context.shard.vocab)
-        return Linear(self._context, Axis.whole(config.width), [(Projection(name), tokens)])
+        projection = Projection(name, table=name == self._embedding_name)
+        return Linear(self._context, Axis.whole(config.width), [(projection, tokens)])
 
     def _is_tied(self) -> bool:
         """As in transformers, a stored head that differs from the embedding outranks the config."""
         config, checkpoint = self._context.config, self._context.checkpoint
-        if not config.tied_embeddings or f"{self._head_name}.weight" not in checkpoint:
-            return config.tied_embeddings
+        if not config.tied_embeddings or checkpoint.quantized(self._head_name):
+            return False
+        if f"{self._head_name}.weight" not in checkpoint:
+            return True
+        if checkpoint.quantized(self._embedding_name):
+            return False
         head, embedding = (
             checkpoint.read(f"{name}.weight", (config.vocab_size, config.width), self._context.shard.vocab)
             for name in (self._head_name, self._embedding_name)

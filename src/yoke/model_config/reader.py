@@ -45,7 +45,9 @@ def read_model_config(folder: Path, settings: EngineConfig | None = None) -> Mod
             f"{source}: model_type {model_type!r} is not supported. Yoke runs {', '.join(FAMILIES)}.",
             _UNSUPPORTED,
         )
-    quantization = read_quantization(raw, folder, settings.quantization)
+    quantization = read_quantization(
+        raw, folder, settings.quantization, dummy=settings.load_format == "dummy"
+    )
     try:
         options = Options(file, settings.hf_overrides)
         _refuse_options(raw, options)
@@ -59,8 +61,6 @@ def read_model_config(folder: Path, settings: EngineConfig | None = None) -> Mod
     except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
         raise StartError(f"{source}: {error}", _UNSUPPORTED) from None
     padding, positions = -config.head_size % _HEAD_STEP, config.max_positions
-    if settings.allow_long_max_model_len and config.rope:
-        positions = max(positions, settings.max_model_len or 0)
     return msgspec.structs.replace(
         config,
         head_size=config.head_size + padding,
