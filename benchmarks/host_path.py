@@ -36,9 +36,8 @@ async def measure(port: int, path: str, streams: int) -> None:
     seconds = time.perf_counter() - began
     assert all(b'"finish_reason":"length"' in response for response in responses)
     events = sum(response.count(b"data: {") for response in responses)
-    print(
-        f"{path}, {streams} streams: {streams * TOKENS / seconds:.0f} tokens/s in {events / seconds:.0f} events/s"
-    )
+    rate = streams * TOKENS / seconds
+    print(f"{path}, {streams} streams: {rate:.0f} tokens/s, in {events / seconds:.0f} events/s")
 
 
 if __name__ == "__main__":
