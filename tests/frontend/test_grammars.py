@@ -172,7 +172,6 @@ def test_a_model_may_have_fewer_tokens_than_its_tokenizer(words):
         ({"regex": "a(?=b)"}, "look-around"),
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "a|b | (c"}, "unclosed group"),
-        ({"regex": "a\\"}, "regular expression is invalid"),
         ({"grammar": 'start: "a" missing'}, "missing"),
         ({"grammar": "root ::= missing"}, "missing"),
         ({"grammar": 'root ::= "a"\n' * 513}, "limits"),

@@ -1,6 +1,7 @@
 """Compiles constraints into the matchers whose masks the core applies."""
 
 import json
+import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,7 @@ _NOUNS = {
     "structural_tag": "structural tag",
 }
 
+_compiling = threading.Semaphore(4)  # the hardest grammar takes most of a gigabyte meanwhile
 _stack_lock = threading.Lock()
 
 
@@ -83,11 +85,12 @@ class Grammars:
             matcher.compute_bitmask()  # finds a grammar with no way to start, and every copy reuses the work
             return matcher
 
-        matcher = _with_stack(2**23 + _STACK_PER_CHARACTER * len(source), build)
+        with _compiling:
+            matcher = _with_stack(2**23 + _STACK_PER_CHARACTER * len(source), build)
         if cause := matcher.get_error():
+            if cause.startswith("NoExtension"):
+                raise RequestError(f"No text satisfies the {noun}.")
             raise RequestError(f"The {noun} is invalid or not supported: {_brief(cause)}")
-        if matcher.is_stopped() and not matcher.is_accepting():
-            raise RequestError(f"No text satisfies the {noun}.")
         return matcher
 
 
@@ -133,5 +136,6 @@ def _with_stack(size: int, build: Callable[[], "LLMatcher"]) -> "LLMatcher":
 
 
 def _brief(cause: str) -> str:
-    """llguidance's message, without the numbered lines of source that it quotes."""
-    return " ".join(cause.partition(" | ")[0].rsplit("\n", " | " in cause)[0].split())[:500]
+    """llguidance's message, without the numbered lines of source that follow it. Its ends say the most."""
+    words = " ".join(re.split(r"\n +\d+ \| |<non-verbose/>", cause, maxsplit=1)[0].split())
+    return words if len(words) <= 500 else f"{words[:250]} ... {words[-250:]}"
