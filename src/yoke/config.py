@@ -1,10 +1,14 @@
 """The engine's settings. This one table gives the command line its flags and `LLM` its keywords."""
 
+# ruff: noqa: RUF009 (`setting` returns a field)
+
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
+from decimal import Decimal
 from numbers import Integral, Real
 from types import NoneType
 from typing import Any, get_args, get_origin
@@ -29,9 +33,10 @@ def setting(
     choices: tuple[str, ...] = (),
     minimum: int | None = None,
     short: str = "",
+    size: bool = False,
 ) -> Any:
-    """A default of `dict` is an empty one."""
-    rules = {"help": help, "choices": choices, "minimum": minimum, "short": short}
+    """A default of `dict` is an empty one. A `size` may also be written as 32k or 32K."""
+    rules = {"help": help, "choices": choices, "minimum": minimum, "short": short, "size": size}
     if default is dict:
         return field(default_factory=dict, hash=False, metadata=rules)
     return field(default=default, metadata=rules)
@@ -62,19 +67,20 @@ class EngineConfig:
     )
     enforce_eager: bool = setting(False, "run a GPU without CUDA graphs")
     max_model_len: int | None = setting(
-        None, "most tokens in a prompt and its reply (default: the model's, reduced to fit memory)", minimum=2
+        None, "most tokens in a prompt and its reply (default, auto or -1: the model's, reduced to fit memory)", minimum=2, size=True
     )
+    allow_long_max_model_len: bool = setting(False, "let --max-model-len pass the positions of a RoPE model")
     max_num_seqs: int = setting(256, "most sequences that run at once", minimum=1)
     max_num_batched_tokens: int = setting(
         0,
         "most tokens in a step; longer prompts are chunked. 0 is 512 on the CPU and 8192 on a GPU",
-        minimum=0,
+        minimum=0, size=True,
     )
     max_num_queued_reqs: int = setting(
         4096, "most unfinished sequences; the server answers 503 above it", minimum=1
     )
     block_size: int = setting(64, "tokens in a block of the KV cache, a multiple of 16", minimum=16)
-    kv_cache_memory_bytes: int | None = setting(None, "exact size of the KV cache on each device", minimum=1)
+    kv_cache_memory_bytes: int | None = setting(None, "exact size of the KV cache on each device", minimum=1, size=True)
     num_gpu_blocks_override: int | None = setting(None, "exact number of blocks in the KV cache", minimum=1)
     gpu_memory_utilization: float = setting(
         0.9, "how full a GPU may get; on the CPU, the most of the free memory to use"
@@ -157,6 +163,10 @@ class EngineConfig:
             raise StartError(
                 f"--gpu-memory-utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}."
             )
+        if not all(type(limit) is int and limit >= 0 for limit in self.limit_mm_per_prompt.values()):
+            raise StartError(
+                f'--limit-mm-per-prompt takes counts, such as {{"image": 4}}, not {self.limit_mm_per_prompt}.'
+            )
         self._check_layout()
 
     def _check_layout(self) -> None:
@@ -179,6 +189,8 @@ def _checked(entry: Field[Any], value: Any) -> Any:
     if value is None and NoneType in get_args(entry.type):
         return None
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if rules["size"] and isinstance(value, str):
+        value = _size(name, value)
     family, description = _KINDS[kind]
     fits = isinstance(value, family) and isinstance(value, bool) == (family is bool)
     if not fits or (family is Integral and abs(int(value)) >= 2**63):
@@ -188,6 +200,15 @@ def _checked(entry: Field[Any], value: Any) -> Any:
     if rules["minimum"] is not None and value < rules["minimum"]:
         raise StartError(f"{name} must be an integer of at least {rules['minimum']}, not {value!r}.")
     return _plain_json(name, dict(value)) if kind is dict else kind(value)
+
+
+def _size(name: str, text: str) -> int:
+    if match := re.fullmatch(r"(\d[\d_]{0,30}(?:\.\d{1,18})?)([kmgtKMGT]?)", text.strip()):
+        number, unit = match.groups()
+        scale = (1024 if unit.isupper() else 1000) ** ("kmgt".index(unit.lower()) + 1 if unit else 0)
+        if (size := Decimal(number) * scale) == int(size):
+            return int(size)
+    raise StartError(f"{name} must be a whole number, such as 8192, 32k (32000) or 32K (32768), not {text!r}.")
 
 
 def _plain_json(name: str, value: dict[str, Any]) -> Any:

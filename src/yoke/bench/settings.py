@@ -13,6 +13,8 @@ class _Checked:
     def __post_init__(self) -> None:
         for entry in fields(self):
             value, minimum = getattr(self, entry.name), entry.metadata["minimum"]
+            if (choices := entry.metadata["choices"]) and value not in choices:
+                raise StartError(f"{flag(entry.name)} must be one of {', '.join(choices)}, not {value!r}.")
             if value is not None and minimum is not None and value < minimum:
                 raise StartError(f"{flag(entry.name)} must be at least {minimum}, not {value}.")
 

@@ -159,6 +159,7 @@ class Checkup:
             self._config,
             model=_STAND_IN,
             load_format="dummy",
+            hf_overrides={},
             max_num_seqs=1,
             max_num_batched_tokens=16,
             max_model_len=None,

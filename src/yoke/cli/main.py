@@ -3,16 +3,18 @@
 import argparse
 import resource
 import sys
+from collections.abc import Sequence
 
 from yoke import __version__
 from yoke.cli import bench, collect_env, doctor, explain, plan, serve
+from yoke.cli.parser import Parser
 from yoke.errors import YokeError
 
 _MOST_FILES = 65536
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="yoke", description="An LLM inference and serving engine.")
+    parser = Parser(prog="yoke", description="An LLM inference and serving engine.")
     parser.add_argument("--version", action="version", version=f"yoke {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     serve.register(commands.add_parser("serve", help="serve a model over OpenAI's API"))
@@ -24,10 +26,10 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main() -> int:
-    arguments = build_parser().parse_args()
-    _allow_many_connections()
+def main(words: Sequence[str] | None = None) -> int:
     try:
+        arguments = build_parser().parse_args(words)
+        _allow_many_connections()
         arguments.run(arguments)
     except YokeError as error:
         print(f"yoke: error: {error}", *error.__notes__, sep="\n", file=sys.stderr)

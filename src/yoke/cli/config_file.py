@@ -1,0 +1,70 @@
+"""The YAML file of `--config`."""
+
+import re
+from typing import Any
+
+import yaml
+
+from yoke.errors import StartError
+
+_MOST_BYTES = 1 << 20
+_MOST_VALUES = 1 << 17  # counting each use of an anchor, by which a small file could stand for gigabytes
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads 1e6 as the number that it is in JSON, and a date as text."""
+
+
+_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:binary", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:set", _Loader.construct_yaml_map)
+
+
+def read_config_file(path: str) -> list[tuple[int, str, Any]]:
+    """The line, key and value of each setting. One with no value is left out."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+        if len(data) > _MOST_BYTES:
+            raise ValueError(f"it is larger than the limit of {_MOST_BYTES} bytes")
+        loader = _Loader(data)
+        if (root := loader.get_single_node()) is None:
+            return []
+        if not isinstance(root, yaml.MappingNode) or not all(
+            isinstance(key, yaml.ScalarNode) for key, _ in root.value
+        ):
+            raise ValueError("it must hold lines such as `max-model-len: 8192`")
+        _limit_values(root)
+        return [
+            (key.start_mark.line + 1, key.value, _value(loader, node))
+            for key, node in root.value
+            if node.tag != "tag:yaml.org,2002:null"
+        ]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise StartError(f"{path}, line {line}, is not valid YAML: {error.problem}.") from None
+    except yaml.reader.ReaderError as error:
+        raise StartError(f"{path} is not UTF-8 text, at position {error.position}.") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise StartError(f"Cannot read --config {path}: {getattr(error, 'strerror', error)}.") from None
+
+
+def _value(loader: _Loader, node: yaml.Node) -> Any:
+    """Scalars stay as they were typed, for their flag to read: the key 0123 is not the number 83."""
+    if isinstance(node, yaml.ScalarNode):
+        return node.value
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(loader, each) for each in node.value]
+    return loader.construct_object(node, deep=True)
+
+
+def _limit_values(root: yaml.Node) -> None:
+    nodes = [root]
+    for node in nodes:
+        if isinstance(node, yaml.CollectionNode):
+            nodes += [each[1] if isinstance(each, tuple) else each for each in node.value]
+        if len(nodes) > _MOST_VALUES:
+            raise ValueError(f"it holds more than {_MOST_VALUES} values")
