@@ -67,20 +67,26 @@ class EngineConfig:
     )
     enforce_eager: bool = setting(False, "run a GPU without CUDA graphs")
     max_model_len: int | None = setting(
-        None, "most tokens in a prompt and its reply (default, auto or -1: the model's, reduced to fit memory)", minimum=2, size=True
+        None,
+        "most tokens in a prompt and its reply (default, auto or -1: the model's, reduced to fit memory)",
+        minimum=2,
+        size=True,
     )
     allow_long_max_model_len: bool = setting(False, "let --max-model-len pass the positions of a RoPE model")
     max_num_seqs: int = setting(256, "most sequences that run at once", minimum=1)
     max_num_batched_tokens: int = setting(
         0,
         "most tokens in a step; longer prompts are chunked. 0 is 512 on the CPU and 8192 on a GPU",
-        minimum=0, size=True,
+        minimum=0,
+        size=True,
     )
     max_num_queued_reqs: int = setting(
         4096, "most unfinished sequences; the server answers 503 above it", minimum=1
     )
     block_size: int = setting(64, "tokens in a block of the KV cache, a multiple of 16", minimum=16)
-    kv_cache_memory_bytes: int | None = setting(None, "exact size of the KV cache on each device", minimum=1, size=True)
+    kv_cache_memory_bytes: int | None = setting(
+        None, "exact size of the KV cache on each device", minimum=1, size=True
+    )
     num_gpu_blocks_override: int | None = setting(None, "exact number of blocks in the KV cache", minimum=1)
     gpu_memory_utilization: float = setting(
         0.9, "how full a GPU may get; on the CPU, the most of the free memory to use"
@@ -208,7 +214,9 @@ def _size(name: str, text: str) -> int:
         scale = (1024 if unit.isupper() else 1000) ** ("kmgt".index(unit.lower()) + 1 if unit else 0)
         if (size := Decimal(number) * scale) == int(size):
             return int(size)
-    raise StartError(f"{name} must be a whole number, such as 8192, 32k (32000) or 32K (32768), not {text!r}.")
+    raise StartError(
+        f"{name} must be a whole number, such as 8192, 32k (32000) or 32K (32768), not {text!r}."
+    )
 
 
 def _plain_json(name: str, value: dict[str, Any]) -> Any:

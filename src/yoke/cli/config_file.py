@@ -1,5 +1,6 @@
 """The YAML file of `--config`."""
 
+import json
 import re
 from typing import Any
 
@@ -15,16 +16,14 @@ class _Loader(yaml.SafeLoader):
     """Reads 1e6 as the number that it is in JSON, and a date as text."""
 
 
-_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
-_Loader.add_constructor("tag:yaml.org,2002:binary", _Loader.construct_yaml_str)
-_Loader.add_constructor("tag:yaml.org,2002:set", _Loader.construct_yaml_map)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
-def read_config_file(path: str) -> list[tuple[int, str, Any]]:
-    """The line, key and value of each setting. One with no value is left out."""
+def read_config_file(path: str) -> list[tuple[int, str, str | None]]:
+    """The line, key and text of each setting: JSON for a list or a map, and None for no value."""
     try:
         with open(path, "rb") as file:
             data = file.read(_MOST_BYTES + 1)
@@ -38,27 +37,23 @@ def read_config_file(path: str) -> list[tuple[int, str, Any]]:
         ):
             raise ValueError("it must hold lines such as `max-model-len: 8192`")
         _limit_values(root)
-        return [
-            (key.start_mark.line + 1, key.value, _value(loader, node))
-            for key, node in root.value
-            if node.tag != "tag:yaml.org,2002:null"
-        ]
+        return [(key.start_mark.line + 1, key.value, _text(loader, node)) for key, node in root.value]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise StartError(f"{path}, line {line}, is not valid YAML: {error.problem}.") from None
     except yaml.reader.ReaderError as error:
         raise StartError(f"{path} is not UTF-8 text, at position {error.position}.") from None
-    except (OSError, ValueError, RecursionError) as error:
+    except (OSError, TypeError, ValueError, RecursionError) as error:
         raise StartError(f"Cannot read --config {path}: {getattr(error, 'strerror', error)}.") from None
 
 
-def _value(loader: _Loader, node: yaml.Node) -> Any:
+def _text(loader: _Loader, node: yaml.Node) -> str | None:
     """Scalars stay as they were typed, for their flag to read: the key 0123 is not the number 83."""
     if isinstance(node, yaml.ScalarNode):
-        return node.value
+        return None if node.tag == "tag:yaml.org,2002:null" else str(node.value)
     if isinstance(node, yaml.SequenceNode):
-        return [_value(loader, each) for each in node.value]
-    return loader.construct_object(node, deep=True)
+        return json.dumps([_text(loader, each) for each in node.value])
+    return json.dumps(loader.construct_object(node, deep=True))
 
 
 def _limit_values(root: yaml.Node) -> None:

@@ -50,7 +50,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         if foreign.switch:
             options = {"action": argparse.BooleanOptionalAction}
         elif foreign.several:
-            options = {"nargs": "+"}
+            options = {"nargs": "+", "action": "extend"}
         names = filter(None, (flag(name), foreign.short))
         added = hidden.add_argument(*names, dest=_FOREIGN_PREFIX + name, default=argparse.SUPPRESS, **options)
         added.help = argparse.SUPPRESS

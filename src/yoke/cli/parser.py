@@ -30,14 +30,13 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
         if args is None or self._subparsers:
             return super().parse_known_args(args, namespace)
-        namespace, rest = super().parse_known_args(self._respell(args), namespace)
-        if path := getattr(namespace, "config", None):
-            saved = self._read_config(path)
+        words, known = self._respell(args), self._option_string_actions
+        namespace, rest = super().parse_known_args(words, namespace)
+        if (path := getattr(namespace, "config", None)) is not None:
+            typed = {known[name].dest for word in words if (name := word.partition("=")[0]) in known}
             if namespace.positional_model is not None:
-                saved.pop("model", None)
-            for name, value in saved.items():
-                if getattr(namespace, name, None) is None:
-                    setattr(namespace, name, value)
+                typed.add("model")
+            vars(namespace).update(item for item in self._read_config(path).items() if item[0] not in typed)
         return namespace, rest
 
     def error(self, message: str) -> NoReturn:
@@ -52,6 +51,7 @@ class Parser(argparse.ArgumentParser):
                 result.append(word)
                 continue
             action, value = self._option_string_actions[name], match["value"]
+            following = value if value is not None else words[0] if words else ""
             if match["keys"]:
                 if not isinstance(action, Merge):
                     self.error(f"{name} is not a JSON flag, so it has no key {match['keys']}")
@@ -60,9 +60,11 @@ class Parser(argparse.ArgumentParser):
                 text = words.popleft() if value is None else value
                 _put(dotted.setdefault(action.option_strings[0], {}), match["keys"], text)
             elif isinstance(action, argparse.BooleanOptionalAction):
-                if value is None and words and words[0].lower() in _TRUTH:
+                if value is None and following.lower() in _TRUTH:
                     value = words.popleft()
                 result.append(self._switch(action, name, value))
+            elif action.nargs == "+" and following.startswith("["):
+                result += [f"{name}={each}" for each in self._strings(name, value or words.popleft())]
             else:
                 result.append(name if value is None else f"{name}={value}")
         return [*result, *(f"{name}={json.dumps(value)}" for name, value in dotted.items()), *words]
@@ -89,25 +91,32 @@ class Parser(argparse.ArgumentParser):
         on, off = action.option_strings[:2]
         return on if truth != (name == off) else off
 
+    def _strings(self, name: str, text: str) -> list[str]:
+        items = json_or_text(text)
+        if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+            self.error(f"""{name} takes words, or one JSON list of strings, quoted as in '["a", "b"]'""")
+        return items
+
     def _read_config(self, path: str) -> dict[str, Any]:
         from yoke.cli.config_file import read_config_file
 
         namespace, lines = argparse.Namespace(), dict[str, int]()
-        for line, key, value in read_config_file(path):
+        for line, key, text in read_config_file(path):
             self._place = f"{path}, line {line}: "
             head, dot, keys = key.partition(".")
             name = self._resolve(flag(head.lstrip("-").lower()))
             assert name
-            action = self._option_string_actions[name]
-            if action.dest in ("config", "help"):
+            dest = self._option_string_actions[name].dest
+            if dest in ("config", "help"):
                 self.error(f"{name} belongs on the command line")
-            if not keys and lines.setdefault(action.dest, line) != line:
-                self.error(f"{key} was already set on line {lines[action.dest]}")
-            several = isinstance(value, list) and action.nargs == "+"
-            texts = [each if isinstance(each, str) else json.dumps(each) for each in (value if several else [value])]
-            super().parse_known_args(self._respell([f"{name}{dot}{keys}={text}" for text in texts]), namespace)
+            if not keys and lines.setdefault(dest, line) != line:
+                self.error(f"{key} was already set on line {lines[dest]}")
+            if dest == "api_key" and text in (None, "[]"):
+                self.error(f"{key} is empty, which would leave the server open")
+            if text is not None:
+                super().parse_known_args(self._respell([f"{name}{dot}{keys}={text}"]), namespace)
         self._place = ""
-        return vars(namespace)
+        return {name: value for name, value in vars(namespace).items() if value != self.get_default(name)}
 
 
 def json_or_text(text: str) -> Any:

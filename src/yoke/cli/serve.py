@@ -19,7 +19,9 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, "server", ServerConfig)
-    parser.add_argument("--headless", action=argparse.BooleanOptionalAction, help="run workers for the head, and no API")
+    parser.add_argument(
+        "--headless", action=argparse.BooleanOptionalAction, help="run workers for the head, and no API"
+    )
     add_engine_flags(parser)
 
 

@@ -1,0 +1,1 @@
+"""`yoke run-batch`: files of requests in OpenAI's batch format, answered without HTTP."""

@@ -1,0 +1,44 @@
+"""One run of a batch file, from where its output ends."""
+
+import logging
+import signal
+from contextlib import closing
+from itertools import chain
+
+from tqdm import tqdm
+
+from yoke.batch.lines import count_lines, read_lines
+from yoke.batch.results import Results
+from yoke.batch.runner import Runner
+from yoke.batch.settings import BatchConfig
+from yoke.config import EngineConfig
+from yoke.log import show_logs
+
+logger = logging.getLogger(__name__)
+
+
+def run_job(config: EngineConfig, settings: BatchConfig) -> None:
+    assert settings.input_file and settings.output_file
+    show_logs()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    total, lines = count_lines(settings.input_file), read_lines(settings.input_file, config.model)
+    first = next(lines, None)  # an input that cannot be read leaves no output behind
+    with closing(Results(settings.output_file)) as results:
+        rest = results.resume(chain([first] if first else [], lines))
+        if results.written:
+            logger.info("%s has the first %d results already.", results.path, results.written)
+        if first := next(rest, None):
+            try:
+                with (
+                    closing(Runner(config, settings.served_model_name or (config.model,))) as runner,
+                    tqdm(total=total, initial=results.written, unit="request", dynamic_ncols=True) as bar,
+                ):
+                    for ready in runner.answer(chain([first], rest)):
+                        results.write(ready)
+                        bar.set_postfix_str(f"{results.failed} failed", refresh=False)
+                        bar.update(len(ready))
+            except KeyboardInterrupt:
+                logger.warning("Stopped after %d results. The same command goes on from there.", results.written)
+                raise
+        log = logger.warning if results.failed else logger.info
+        log("%s has %d results, of which %d are errors.", results.path, results.written, results.failed)
