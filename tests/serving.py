@@ -27,10 +27,11 @@ class Server:
     port: int
     log_path: Path
     api_key: str | None
+    host: str = "127.0.0.1"
 
     @property
     def url(self):
-        return f"http://127.0.0.1:{self.port}"
+        return f"http://{self.host}:{self.port}"
 
     @property
     def log(self):
@@ -49,7 +50,7 @@ class Server:
         if headers is None:
             headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        connection = http.client.HTTPConnection(self.host, self.port, timeout=120)
         connection.request(method or ("GET" if body is None else "POST"), path, data, headers)
         return connection
 
@@ -80,12 +81,11 @@ class Server:
 
 
 @contextmanager
-def serving(*args, api_key=None, env=None, wait=True, before=()):
+def serving(*args, api_key=None, env=None, wait=True, before=(), command=(*YOKE, "serve"), port=None):
     """Run `yoke serve ARGS`. With `wait`, it is healthy on entry. It has ended on exit."""
-    port = free_port()
-    command = [*before, *YOKE, "serve", *map(str, args), "--port", str(port)] + (
-        ["--api-key", api_key] if api_key else []
-    )
+    port = port or free_port()
+    command = [*before, *command, *map(str, args), "--port", str(port)]
+    command += ["--api-key", api_key] if api_key else []
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {}))
         try:

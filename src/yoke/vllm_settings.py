@@ -222,7 +222,6 @@ _TABLE: list[tuple[str, Rule]] = [
         Refused("each request says this for itself"),
     ),
     ("enable_prompt_embeds? enable_mm_embeds?", Refused("prompts are text, token ids and images")),
-    ("mm_processor_kwargs", Refused("images are sized by the checkpoint's preprocessor_config.json")),
     ("allowed_media_domains*", Refused("images are fetched from any public address")),
     ("allowed_local_media_path", Ignored("a request that names a file is refused")),
     (

@@ -2,6 +2,7 @@
 
 import logging
 import signal
+import sys
 from contextlib import closing
 from itertools import chain
 
@@ -28,17 +29,20 @@ def run_job(config: EngineConfig, settings: BatchConfig) -> None:
         if results.written:
             logger.info("%s has the first %d results already.", results.path, results.written)
         if first := next(rest, None):
+            pace = 0.1 if sys.stderr.isatty() else 10  # seconds; a log keeps every state of the bar
             try:
                 with (
                     closing(Runner(config, settings.served_model_name or (config.model,))) as runner,
-                    tqdm(total=total, initial=results.written, unit="request", dynamic_ncols=True) as bar,
+                    tqdm(total=total, initial=results.written, unit="request", mininterval=pace) as bar,
                 ):
                     for ready in runner.answer(chain([first], rest)):
                         results.write(ready)
                         bar.set_postfix_str(f"{results.failed} failed", refresh=False)
                         bar.update(len(ready))
             except KeyboardInterrupt:
-                logger.warning("Stopped after %d results. The same command goes on from there.", results.written)
+                logger.warning(
+                    "Stopped after %d results. The same command goes on from there.", results.written
+                )
                 raise
         log = logger.warning if results.failed else logger.info
         log("%s has %d results, of which %d are errors.", results.path, results.written, results.failed)

@@ -65,8 +65,7 @@ class Results:
                 if data.isspace():
                     continue
                 line = next(lines, None)
-                # A write that was cut short leaves part of a line; a loss of power may add zeros.
-                if not line or not (start or data.strip(b"\0")) or not _begins_result(data.rstrip(b"\0\r\n"), line):
+                if not line or not _begins_result(data, line):
                     raise self._unrelated(line)
                 if not data.endswith(b"\n"):
                     data += file.readline()
@@ -104,6 +103,7 @@ class Results:
 
 
 def _begins_result(data: bytes, line: Line) -> bool:
+    """A write that was cut short leaves only part of the opening."""
     opening = b'{"id":"batch_req_%b"' % line.id.encode()
     return data.startswith(opening) or opening.startswith(data)
 

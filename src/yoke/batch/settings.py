@@ -10,7 +10,9 @@ from yoke.errors import StartError
 class BatchConfig:
     input_file: str | None = setting(None, "the requests, one JSON object on each line", short="-i")
     output_file: str | None = setting(None, "the results, in the same order", short="-o")
-    served_model_name: tuple[str, ...] = setting((), "the model's names in the requests (default: MODEL as given)")
+    served_model_name: tuple[str, ...] = setting(
+        (), "the model's names in the requests (default: MODEL as given)"
+    )
 
     def __post_init__(self) -> None:
         for name in ("input_file", "output_file"):

@@ -21,7 +21,9 @@ def build_parser() -> argparse.ArgumentParser:
     serve.register(commands.add_parser("serve", help="serve a model over OpenAI's API"))
     chat.register(commands.add_parser("chat", help="talk to a running server"), chats=True)
     chat.register(commands.add_parser("complete", help="have a running server continue text"), chats=False)
-    run_batch.register(commands.add_parser("run-batch", help="answer a file of requests in OpenAI's batch format"))
+    run_batch.register(
+        commands.add_parser("run-batch", help="answer a file of requests in OpenAI's batch format")
+    )
     plan.register(commands.add_parser("plan", help="show who would hold what, without loading weights"))
     bench.register(commands.add_parser("bench", help="measure latency, throughput or a running server"))
     doctor.register(commands.add_parser("doctor", help="check that this host can serve, and say why not"))
