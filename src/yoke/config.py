@@ -1,7 +1,5 @@
 """The engine's settings. This one table gives the command line its flags and `LLM` its keywords."""
 
-# ruff: noqa: RUF009 (`setting` returns a field)
-
 import json
 import math
 import os
@@ -107,7 +105,9 @@ class EngineConfig:
     tool_call_parser: str | None = setting(None, "the format of tool calls (default: the chat template's)")
     reasoning_parser: str | None = setting(None, "the format of reasoning (default: the chat template's)")
     limit_mm_per_prompt: dict[str, Any] = setting(dict, 'most images in a prompt, such as {"image": 4}')
-    mm_processor_kwargs: dict[str, Any] = setting(dict, 'bounds on a resized image, such as {"max_pixels": 1003520}')
+    mm_processor_kwargs: dict[str, Any] = setting(
+        dict, 'bounds on a resized image, such as {"max_pixels": 1003520}'
+    )
     language_model_only: bool = setting(False, "leave out the vision encoder, and refuse images")
     allow_private_media: bool = setting(False, "fetch image URLs on private and loopback addresses too")
 

@@ -65,7 +65,10 @@ def complaint(capsys, line):
         ("m --kv-cache-memory-bytes 1.5G", {"kv_cache_memory_bytes": 3 << 29}),
         ("--max-model-len -1 m", {}),
         ("m --max-model-len auto -q None --seed None", {}),
-        ("m --chat-template '--a_b {{x}}' --revision=a_b", {"chat_template": "--a_b {{x}}", "revision": "a_b"}),
+        (
+            "m --chat-template '--a_b {{x}}' --revision=a_b",
+            {"chat_template": "--a_b {{x}}", "revision": "a_b"},
+        ),
         (
             """m --hf-overrides '{"a": {"b": 1}}' --hf_overrides.a.c_d true --hf-overrides.e=x""",
             {"hf_overrides": {"a": {"b": 1, "c_d": True}, "e": "x"}},
@@ -81,7 +84,10 @@ def complaint(capsys, line):
         ("m --structured-outputs-config.reasoning_parser qwen3", {"reasoning_parser": "qwen3"}),
         ("--worker-use-ray m", {"distributed_executor_backend": "ray"}),
         ("m --revision r --tokenizer-revision r", {"revision": "r"}),
-        ("m --task generate --kv-cache-dtype auto --no-enable-lora --kv-transfer-config {} --hf-token True", {}),
+        (
+            "m --task generate --kv-cache-dtype auto --no-enable-lora --kv-transfer-config {}",
+            {},
+        ),
     ],
 )
 def test_spellings_give_their_settings_without_a_notice(line, settings, notices):

@@ -7,8 +7,6 @@ import namespaces
 from folders import variant
 from serving import serving
 
-from yoke.cli.main import build_parser
-
 OPENAI = [sys.executable, "-m", "yoke.entrypoints.openai.api_server"]
 DEMO = [sys.executable, "-m", "yoke.entrypoints.api_server"]
 GREEDY = {"prompt": "w1 w2", "max_tokens": 4, "temperature": 0, "ignore_eos": True}
@@ -17,16 +15,20 @@ GREEDY = {"prompt": "w1 w2", "max_tokens": 4, "temperature": 0, "ignore_eos": Tr
 @namespaces.needed
 def test_every_address_on_four_devices(checkpoint):
     line = f"--model {checkpoint('llama-80')} --host 0.0.0.0 --port 8000 --tensor-parallel-size 4"
-    with namespaces.two_hosts() as (head, other), namespaces.inside(head):
-        with serving(*line.split(), command=OPENAI, port=8000) as server, namespaces.inside(other):
-            server.host = namespaces.HEAD
-            status, reply = server.call("/v1/completions", GREEDY)
+    with (
+        namespaces.two_hosts() as (head, other),
+        namespaces.inside(head),
+        serving(*line.split(), command=OPENAI, port=8000) as server,
+        namespaces.inside(other),
+    ):
+        server.host = namespaces.HEAD
+        status, reply = server.call("/v1/completions", GREEDY)
     assert status == 200 and reply["usage"]["completion_tokens"] == 4
 
 
 def test_generate_on_six_devices_runs_no_remote_code(checkpoint, tmp_path):
     source = checkpoint("gpt2-48")
-    remote = {"auto_map": {name: "remote.Class" for name in ("AutoConfig", "AutoModelForCausalLM")}}
+    remote = {"auto_map": dict.fromkeys(("AutoConfig", "AutoModelForCausalLM"), "remote.Class")}
     changes = {
         "config.json": remote,
         "tokenizer_config.json": {"auto_map": {"AutoTokenizer": ["remote.Class", "remote.Class"]}},
