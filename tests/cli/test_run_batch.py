@@ -67,7 +67,11 @@ def test_each_bad_line_gets_an_error_and_harms_no_other(runner, tmp_path, monkey
         ('{"url": "/v1/completions", "body": {}}', None, "custom_id"),
         ('{"custom_id": "a", "url": "/v1/completions"}', "a", "`body`"),
         ('{"custom_id": "b", "url": "/v1/completions", "body": 1}', "b", "JSON object"),
-        ('{"custom_id": "c", "url": "/v1/completions", "body": %s}' % ("[" * 9999 + "]" * 9999), None, "JSON"),
+        (
+            '{"custom_id": "c", "url": "/v1/completions", "body": %s}' % ("[" * 9999 + "]" * 9999),
+            None,
+            "JSON",
+        ),
         ('{"custom_id": "caf\udce9"}', None, "UTF-8"),
         (request("d", "/v1/embeddings"), "d", "url must be one of"),
         (request("e").replace("POST", "GET"), "e", "POST"),

@@ -26,11 +26,15 @@ def test_a_conversation_is_what_openais_client_gets(server):
     messages, expected = [{"role": "system", "content": "Be brief."}], ""
     for question in ("My name is Ada.", "What is my name?"):
         messages.append({"role": "user", "content": question})
-        reply = server.client.chat.completions.create(model="smol", messages=messages, temperature=0, max_tokens=8)
+        reply = server.client.chat.completions.create(
+            model="smol", messages=messages, temperature=0, max_tokens=8
+        )
         messages.append({"role": "assistant", "content": reply.choices[0].message.content})
         expected += messages[-1]["content"].removesuffix("\n") + "\n"
     flags = ["--url", server.url, "--system-prompt", "Be brief.", "--temperature=0", "--max_tokens=8"]
-    result = yoke("chat", *flags, lines="My name is Ada.\r\n\nWhat is my name?", env={"VLLM_API_KEY": "secret"})
+    result = yoke(
+        "chat", *flags, lines="My name is Ada.\r\n\nWhat is my name?", env={"VLLM_API_KEY": "secret"}
+    )
     assert (result.returncode, result.stdout) == (0, expected)
 
 
