@@ -16,7 +16,9 @@ SCORED = SamplingParams(max_tokens=24, seed=1, logprobs=0, prompt_logprobs=0, ig
 @lru_cache(maxsize=2)
 def exact_model(name):
     kind = model_class(transformers.AutoConfig.from_pretrained(name))
-    return kind.from_pretrained(name, dtype=torch.float32).eval().requires_grad_(False)
+    # Its default kernel for experts takes no awkward widths.
+    model = kind.from_pretrained(name, dtype=torch.float32, experts_implementation="eager")
+    return model.eval().requires_grad_(False)
 
 
 def exact_logprobs(name, tokens, **inputs):

@@ -3,11 +3,13 @@
 import numpy as np
 import PIL.Image
 import pytest
+import torch
 import transformers
-from checkpoints import SEEING
-from oracle import exact_model
+from checkpoints import IMAGE_TOKEN, PICTURE, SEEING
+from oracle import SCORED, exact_logprobs, exact_model, logprobs
 from rigs import CPU, host_rig
 
+from yoke import LLM
 from yoke.image import Image
 from yoke.layers import vision
 
@@ -44,3 +46,26 @@ def test_the_encoder(checkpoint, monkeypatch, shape, card, limits, tolerance):
         expected = tower(inputs.pixel_values, inputs.image_grid_thw).pooler_output
         got = decoder.encode(Image(0, rows, columns, source.tobytes(), b""))
         assert (got - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("shape", "tp", "pp", "dtype", "tolerance"),
+    [("qwen2-vl", 3, 1, "auto", 0.02), ("qwen2.5-vl", 1, 2, "float32", 1e-5)],
+)
+def test_prompts_with_images(checkpoint, shape, tp, pp, dtype, tolerance):
+    """The pictures are shrunk, enlarged and only rounded, and they straddle the prompt's chunks."""
+    folder, pictures = checkpoint(shape), [picture(500, 730), picture(20, 33), picture(200, 90)]
+    prompts = [
+        {"prompt": f"w1 w2 {PICTURE} w3 {PICTURE}{PICTURE} w4 w5", "multi_modal_data": {"image": pictures}},
+        {"prompt": f"{PICTURE} w6", "multi_modal_data": {"image": pictures[2:]}},
+    ]
+    split = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp, "distributed_executor_backend": "mp"}
+    with LLM(folder, dtype=dtype, max_num_batched_tokens=131, **split) as llm:
+        outputs = llm.generate(prompts, SCORED, use_tqdm=False)
+    for prompt, output in zip(prompts, outputs, strict=True):
+        tokens = [*output.prompt_token_ids, *output.outputs[0].token_ids]
+        kinds = torch.tensor([tokens]) == IMAGE_TOKEN
+        inputs = processed(folder, prompt["multi_modal_data"]["image"])
+        expected = exact_logprobs(folder, tokens, mm_token_type_ids=kinds.int(), **inputs)
+        errors = (torch.tensor([each for part in logprobs(output) for each in part]) - expected).abs()
+        assert max(errors.mean(), errors[-SCORED.max_tokens :].mean()) < tolerance
