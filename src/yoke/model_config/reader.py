@@ -61,6 +61,8 @@ def read_model_config(folder: Path, settings: EngineConfig | None = None) -> Mod
     except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
         raise StartError(f"{source}: {error}", _UNSUPPORTED) from None
     padding, positions = -config.head_size % _HEAD_STEP, config.max_positions
+    if settings.allow_long_max_model_len and config.rope:
+        positions = max(positions, settings.max_model_len or 0)
     return msgspec.structs.replace(
         config,
         head_size=config.head_size + padding,
