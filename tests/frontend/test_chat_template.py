@@ -11,35 +11,43 @@ HELLO = [{"role": "user", "content": "hello"}]
 
 def test_text_parts_are_all_joined(pretrained):
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
-    assert ChatTemplate(pretrained, PLAIN).render([{"role": "user", "content": parts}]) == "user:one\ntwo\n"
+    assert (
+        ChatTemplate(pretrained, PLAIN).render([{"role": "user", "content": parts}])["prompt"]
+        == "user:one\ntwo\n"
+    )
 
 
 def test_developer_is_system_unless_the_template_knows_it(pretrained):
     messages = [{"role": "developer", "content": "x"}]
-    assert ChatTemplate(pretrained, PLAIN).render(messages) == "system:x\n"
-    assert ChatTemplate(pretrained, "{{ messages[0].role == 'developer' }}").render(messages) == "True"
+    assert ChatTemplate(pretrained, PLAIN).render(messages)["prompt"] == "system:x\n"
+    assert (
+        ChatTemplate(pretrained, "{{ messages[0].role == 'developer' }}").render(messages)["prompt"] == "True"
+    )
 
 
 def test_a_past_tool_call_has_empty_text_and_parsed_arguments(pretrained):
     template = "[{{ messages[0].content }}]{{ messages[0].tool_calls[0].function.arguments.city }}"
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"city": "Oslo"}'}}
     assert (
-        ChatTemplate(pretrained, template).render([{"role": "assistant", "tool_calls": [call]}]) == "[]Oslo"
+        ChatTemplate(pretrained, template).render([{"role": "assistant", "tool_calls": [call]}])["prompt"]
+        == "[]Oslo"
     )
 
 
 def test_variables_and_continuation_reach_the_template(pretrained):
-    assert ChatTemplate(pretrained, "{{ mood }}").render(HELLO, variables={"mood": "calm"}) == "calm"
+    assert (
+        ChatTemplate(pretrained, "{{ mood }}").render(HELLO, variables={"mood": "calm"})["prompt"] == "calm"
+    )
     messages = [*HELLO, {"role": "assistant", "content": "Well"}]
     text = ChatTemplate(pretrained, None).render(
         messages, add_generation_prompt=False, continue_final_message=True
-    )
+    )["prompt"]
     assert text.endswith("assistant\nWell")
 
 
 def test_a_template_file_from_windows_renders_the_same(pretrained, tmp_path):
     (tmp_path / "t.jinja").write_bytes(windows_file(PLAIN))
-    assert ChatTemplate(pretrained, str(tmp_path / "t.jinja")).render(HELLO) == "user:hello\n"
+    assert ChatTemplate(pretrained, str(tmp_path / "t.jinja")).render(HELLO)["prompt"] == "user:hello\n"
 
 
 def test_chat_template_jinja_is_loaded_and_may_use_the_generation_tag(tmp_path):
@@ -47,7 +55,7 @@ def test_chat_template_jinja_is_loaded_and_may_use_the_generation_tag(tmp_path):
     folder = variant(
         tmp_path, SMOL, {"chat_template.jinja": source, "tokenizer_config.json": {"chat_template": None}}
     )
-    assert ChatTemplate(load_pretrained(folder), None).render(HELLO) == "hello\n!"
+    assert ChatTemplate(load_pretrained(folder), None).render(HELLO)["prompt"] == "hello\n!"
 
 
 def test_a_model_without_a_template_says_what_to_do():

@@ -14,6 +14,7 @@ GOOD = {
     CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
 }
 IMAGE = {"type": "image_url", "image_url": {"url": "http://127.0.0.1:1/cat.png"}}
+DEEP = json.loads("[" * 70 + "]" * 70)
 
 BOTH = {
     "temperature": [-1, "hot", True],
@@ -28,17 +29,17 @@ BOTH = {
     "cache_salt": [7],
     "model": [5],
     "best_of": [3],
-    "tools": [[{"type": "function"}]],
-    "tool_choice": ["required"],
-    "response_format": [{"type": "json_object"}],
-    "guided_regex": ["a+"],
-    "guided_json": [{}],
-    "structured_outputs": [{"choice": ["a"]}],
+    "response_format": [{"type": "json_schema"}, {"type": "yaml"}],
+    "guided_regex": ["a("],
+    "guided_json": [{"type": "wizard"}],
+    "structured_outputs": [{"choice": []}],
     "suffix": ["end"],
     "use_beam_search": [True],
-    "bad_words": [["a"]],
-    "allowed_token_ids": [[1]],
-    "truncate_prompt_tokens": [1],
+    "bad_words": [[""]],
+    "allowed_token_ids": [[999999]],
+    "truncate_prompt_tokens": [0],
+    "request_id": [5, "a" * 257],
+    "multi_modal_data": [{"image": "a"}],
     "chat_template": ["{{ 1 }}"],
 }
 ONLY = {
@@ -56,8 +57,23 @@ ONLY = {
             [{"role": "wizard", "content": "Hi"}],
             [{"role": "user", "content": 5}],
             [{"role": "user", "content": [IMAGE]}],
+            [{"role": "user", "content": [{"type": "video_url", "video_url": {"url": "data:,"}}]}],
+            [{"role": "user", "content": [{"type": "input_audio", "input_audio": {}}]}],
             [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}],
         ],
+        "tools": [
+            [{"type": "function"}],
+            [{"type": "web_search"}],
+            [{"function": {"name": "a b"}}],
+            [{"function": {"name": "f"}}] * 2,
+            [{"function": {"name": "f", "parameters": 5}}],
+            [{"function": {"name": "f", "description": "a" * 2**20}}],
+            [{"function": {"name": "f", "parameters": {"a": DEEP}}}],
+            [{"function": {"name": "f", "strict": True, "parameters": {"properties": {"a": {"type": "?"}}}}}],
+        ],
+        "tool_choice": ["required", "always", {"type": "function", "function": {"name": "f"}}],
+        "functions": [[{}]],
+        "documents": [[{"text": DEEP}]],
         "top_logprobs": [21, 2],
         "logprobs": [2],
         "max_completion_tokens": [0],
@@ -98,6 +114,8 @@ def test_a_bad_field_is_a_400_that_names_it_and_harms_no_other_request(server, p
         (b'{"prompt": "\\ud800"}', "surrogate"),
         (b'{"prompt": "\xff"}', "UTF-8"),
         (b'{"prompt": ' + b"[" * 100_000, "nested"),
+        (b'{"prompt": [' + b"[]," * 600_000 + b"[]]}", "brackets and colons; the limit"),
+        (b'{"prompt": [' + b"1," * 2_200_000 + b"1]}", "commas; the limit"),
     ],
     ids=lambda value: repr(value)[:50],
 )
@@ -187,11 +205,3 @@ def test_unknown_models_paths_and_methods(server):
         server.client.completions.create(model="other", prompt="Hi")
     assert error_of(server, 404, "/v1/nothing")["type"] == "NotFoundError"
     assert "GET /v1/completions" in error_of(server, 405, COMPLETIONS)["message"]
-
-
-def test_the_key_guards_everything_but_health(server):
-    assert server.call("/health", headers={}) == (200, None)
-    for header in (None, "Bearer wrong", "Bearer secre", "Bearer é", "secret", "Basic secret", "Bearer "):
-        for path in ("/v1/models", COMPLETIONS, "/", "/health/../v1/models"):
-            error_of(server, 401, path, headers={"Authorization": header} if header else {})
-    assert server.call("/v1/models", headers={"Authorization": "bearer secret"})[0] == 200

@@ -1,11 +1,9 @@
-"""A request's JSON body, and the fields that both kinds of completion share."""
+"""A request's JSON body, and the fields that the generating routes share."""
 
-import asyncio
 import re
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from starlette.requests import Request
@@ -13,21 +11,22 @@ from starlette.requests import Request
 from yoke.errors import RequestError
 from yoke.frontend import limits
 from yoke.frontend.params import SamplingParams
-from yoke.frontend.unsupported import refuse_unsupported
+from yoke.frontend.structured import from_fields
+from yoke.frontend.unsupported import refuse_unsupported, unsupported
 from yoke.server.errors import HttpError
 
-_SAMPLING_FIELDS = {entry.name for entry in fields(SamplingParams)} - {"output_kind", "detokenize"}
+_NOT_SAMPLING = {"output_kind", "detokenize", "structured_outputs", "guided_decoding"}
+SAMPLING_FIELDS = {entry.name for entry in fields(SamplingParams)} - _NOT_SAMPLING
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
-# A body up to this size takes about a millisecond to prepare, unless it brings a grammar or an image.
-_INLINE_BYTES = 4096
-# Any field that does has one of these in its name, or hides it by an escape. A false match is harmless.
-_SLOW_FIELD = re.compile(rb"tool|function|format|structur|guided|bad_words|image|\\u00[4-7]")
-# Not the loop's own pool: threads here wait for images, and no running stream may queue behind them.
-_PREPARERS = ThreadPoolExecutor(32, "yoke-prepare")
+# Decoding holds the GIL, and so stops every stream, for a time that grows with the objects that it makes.
+# These marks bound their number, also where a string holds JSON, as a tool call's arguments do.
+_MARKS = (
+    ("brackets and colons", (b"[", b"{", b":", rb"\u005b", rb"\u005B", rb"\u007b", rb"\u007B"), 2**19),
+    ("commas", (b",",), 2**21),
+)
 
 Options = TypeVar("Options", bound=msgspec.Struct)
-Prepared = TypeVar("Prepared")
 
 
 class StreamOptions(msgspec.Struct):
@@ -40,6 +39,7 @@ class CommonOptions(msgspec.Struct, kw_only=True):
 
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    request_id: Annotated[str, msgspec.Meta(max_length=256)] = ""
     best_of: int | None = None
     priority: int = 0
     cache_salt: str = ""
@@ -47,28 +47,24 @@ class CommonOptions(msgspec.Struct, kw_only=True):
     return_tokens_as_token_ids: bool = False
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, most: int = limits.MAX_BODY_BYTES) -> bytes:
     declared = int(request.headers.get("content-length", 0))
     body = bytearray()
-    if declared <= limits.MAX_BODY_BYTES:
+    if declared <= most:
         async for chunk in request.stream():
             body += chunk
-            if len(body) > limits.MAX_BODY_BYTES:
+            if len(body) > most:
                 break
-    if max(declared, len(body)) > limits.MAX_BODY_BYTES:
-        raise HttpError(413, f"The body is larger than the limit of {limits.MAX_BODY_BYTES} bytes.")
+    if max(declared, len(body)) > most:
+        raise HttpError(413, f"The body is larger than the limit of {most} bytes.")
     return bytes(body)
-
-
-async def prepare(data: bytes, build: Callable[[dict[str, Any]], Prepared]) -> Prepared:
-    """Parse a body and build on it, in a thread unless that is sure to be quick."""
-    if len(data) <= _INLINE_BYTES and not _SLOW_FIELD.search(data):
-        return build(parse_body(data))
-    return await asyncio.get_running_loop().run_in_executor(_PREPARERS, lambda: build(parse_body(data)))
 
 
 def parse_body(data: bytes) -> dict[str, Any]:
     """The body's fields. One that is null counts as left out."""
+    for name, marks, most in _MARKS:
+        if len(data) > most and (count := sum(map(data.count, marks))) > most:
+            raise RequestError(f"The body has {count} {name}; the limit is {most}.")
     try:
         body = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
     except RecursionError:
@@ -79,6 +75,8 @@ def parse_body(data: bytes) -> dict[str, Any]:
         hint = " Is there a lone surrogate in a string?" if _SURROGATE.search(data) else ""
         raise RequestError(f"The body is not valid JSON: {error}.{hint}") from None
     refuse_unsupported(body)
+    if body.get("multi_modal_data"):
+        raise unsupported("multi_modal_data")
     return {name: value for name, value in body.items() if value is not None}
 
 
@@ -92,8 +90,8 @@ def read_options(body: dict[str, Any], kind: type[Options]) -> Options:
 
 
 def read_params(body: Mapping[str, Any], defaults: Mapping[str, Any]) -> SamplingParams:
-    given = {name: body[name] for name in _SAMPLING_FIELDS & body.keys()}
-    params = SamplingParams(**{**defaults, **given})
+    given = {name: body[name] for name in SAMPLING_FIELDS & body.keys()}
+    params = SamplingParams(**{**defaults, **given}, structured_outputs=from_fields(body))
     if body.get("best_of", params.n) not in (1, params.n):
         raise RequestError("best_of is not supported unless it equals n.", "best_of")
     return params

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import ClassVar
 from uuid import uuid4
 
+import msgspec
+
 from yoke.errors import RequestError
 from yoke.frontend import limits
 from yoke.frontend.choice import Delta
@@ -37,7 +39,7 @@ class ChoicesReply(Reply):
         self._completion_tokens = 0
         self._opened = False
         self._envelope = {
-            "id": f"{self.ID_PREFIX}-{uuid4().hex}",
+            "id": f"{self.ID_PREFIX}-{options.request_id or uuid4().hex}",
             "object": self.CHUNK_OBJECT if self.stream else self.WHOLE_OBJECT,
             "created": int(time.time()),
             "model": model,
@@ -45,7 +47,8 @@ class ChoicesReply(Reply):
 
     def whole(self, generation: Generation, deltas: list[Delta]) -> bytes:
         self._completion_tokens = sum(len(delta.tokens) for delta in deltas)
-        choices = [self._choice(generation, delta) for delta in deltas]
+        # One at a time, since the encoder holds the GIL.
+        choices = [msgspec.Raw(encode(self._choice(generation, delta))) for delta in deltas]
         usage = self._usage(generation)
         return encode({**self._envelope, "choices": choices, "usage": usage, **self._opening(generation)})
 
@@ -55,7 +58,7 @@ class ChoicesReply(Reply):
             if delta.first and (greeting := self._greeting(delta.index)):
                 events.append(self._event(generation, greeting))
             self._completion_tokens += len(delta.tokens)
-            events.append(self._event(generation, self._choice(generation, delta)))
+            events += [self._event(generation, chunk) for chunk in self._chunks(generation, delta)]
         return b"".join(events)
 
     def ending(self, generation: Generation) -> bytes:
@@ -68,6 +71,10 @@ class ChoicesReply(Reply):
 
     @abstractmethod
     def _choice(self, generation: Generation, delta: Delta) -> Json: ...
+
+    def _chunks(self, generation: Generation, delta: Delta) -> list[Json]:
+        """A delta as the choices of one or more events."""
+        return [self._choice(generation, delta)]
 
     def _greeting(self, index: int) -> Json | None:
         """What a streamed choice sends ahead of its first tokens."""

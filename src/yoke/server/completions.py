@@ -34,6 +34,8 @@ class CompletionReply(ChoicesReply):
         prompts = checks.items("prompt", split_prompts(options.prompt), limits.MAX_PROMPTS)
         if not prompts:
             raise RequestError("prompt cannot be an empty list.", "prompt")
+        if any(isinstance(prompt, dict) and prompt.get("multi_modal_data") for prompt in prompts):
+            raise RequestError("A completion takes no multi_modal_data. Send images in a chat.", "prompt")
         defaults = frontend.defaults.sampling
         if options.echo and ("logprobs" in body or body.get("max_tokens") == 0):
             defaults = defaults | {"prompt_logprobs": body.get("logprobs", 0)}

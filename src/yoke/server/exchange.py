@@ -6,11 +6,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from yoke.frontend.async_frontend import AsyncFrontend
+from yoke.frontend.choice import Delta
 from yoke.frontend.generation import Generation
 from yoke.server.errors import HttpError
 from yoke.server.reply import Reply
 
 KEEP_ALIVE_SECONDS = 5
+_INLINE_TOKENS = 1024
 
 _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
@@ -50,9 +52,10 @@ class Exchange:
             return None
         if generation.error:
             raise HttpError(self._failure_status(), str(generation.error))
-        if generation.requests[0].params.logprobs is None and not generation.prompt_scores:
-            return self._reply.whole(generation, generation.take())
-        return await asyncio.to_thread(self._reply.whole, generation, generation.take())
+        deltas = generation.take()
+        if self._is_large(generation, deltas):
+            return await asyncio.to_thread(self._reply.whole, generation, deltas)
+        return self._reply.whole(generation, deltas)
 
     async def _stream(self, generation: Generation, send: Send) -> None:
         reply, news, done = self._reply, self._news, False
@@ -64,8 +67,8 @@ class Exchange:
             if self._left:
                 return
             done, deltas = generation.done, generation.take()
-            if generation.prompt_scores and any(delta.first for delta in deltas):
-                body = await asyncio.to_thread(reply.events, generation, deltas)  # a whole prompt's logprobs
+            if self._is_large(generation, deltas):
+                body = await asyncio.to_thread(reply.events, generation, deltas)
             else:
                 body = reply.events(generation, deltas)
             if done:
@@ -75,6 +78,13 @@ class Exchange:
             self._silent = False
             # This waits while the socket is full. Tokens gather meanwhile, and leave as one chunk.
             await send({"type": "http.response.body", "body": body, "more_body": not done})
+
+    def _is_large(self, generation: Generation, deltas: list[Delta]) -> bool:
+        """Whether writing the deltas on the event loop would hold the other streams up."""
+        if generation.prompt_scores and any(delta.first for delta in deltas):
+            return True
+        alternatives = generation.requests[0].params.logprobs or 0
+        return sum(len(delta.tokens) for delta in deltas) * (1 + alternatives) > _INLINE_TOKENS
 
     def _ending(self, generation: Generation) -> bytes:
         if generation.error:
