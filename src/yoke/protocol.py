@@ -6,17 +6,19 @@
     Allocate ->  <- Ready
     Step ->      <- StepResult         (in order, several in flight; only the rank that samples answers)
 
-Every worker gets the same commands. A worker sends a `Heartbeat` each second, and may answer anything
-with `Failed`, after which it exits.
+Every worker gets the same commands, but for `Pixels` before a step and `Masks` after it.
+A worker sends a `Heartbeat` each second, and may answer anything with `Failed`, after which it exits.
 """
 
 import struct
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
 
 from yoke.config import EngineConfig
 from yoke.errors import YokeError
+from yoke.image import Image
 from yoke.model_config import ModelConfig
 from yoke.sampling import Sampler, Score
 from yoke.shard import Plan
@@ -110,6 +112,8 @@ class Admission(msgspec.Struct, array_like=True):
     tokens: list[int]  # the prompt, and any output from before a preemption
     prompt_length: int
     sampler: Sampler
+    guided: bool = False  # by a grammar, so each of its draws is sent a mask
+    images: tuple[Image, ...] = ()  # without their pixels
 
 
 class Chunk(msgspec.Struct, array_like=True, gc=False):
@@ -122,8 +126,12 @@ class Chunk(msgspec.Struct, array_like=True, gc=False):
     # step whose result the core has not seen yet.
     tokens: tuple[int, ...]  # tuples, since an empty one costs nothing to make
     blocks: tuple[int, ...]  # appended to the row's blocks
-    sample: bool  # draw the token at `stop`
+    draws: int  # draw the token after each of this many last positions: 0, 1, or one more than a draft has
     score_prompt: bool  # score the prompt tokens that these positions predict
+
+
+def images_in(images: Sequence[Image], chunk: Chunk) -> list[Image]:
+    return [image for image in images if image.start < chunk.stop and chunk.start < image.stop]
 
 
 class Step(msgspec.Struct, tag=True):
@@ -133,6 +141,8 @@ class Step(msgspec.Struct, tag=True):
     number: int
     admissions: list[Admission] = []
     chunks: list[Chunk] = []
+    # By digest, of the images that a chunk reaches and its row's last did not. They travel as `Pixels`.
+    pixels: dict[bytes, bytes] = {}
 
 
 class Parcel(msgspec.Struct, tag=True):
@@ -141,18 +151,36 @@ class Parcel(msgspec.Struct, tag=True):
     rank: int
 
 
-NOT_FINITE = -1  # drawn in place of a token when the logits hold NaN or infinity
+class Pixels(Parcel):
+    """One image of the next step, so that no frame grows with the number of images."""
+
+    digest: bytes
+    pixels: bytes
+
+
+class Masks(Parcel):
+    """Some of a step's masks: by row, one for each draw from the first on, or for fewer."""
+
+    step: int
+    rows: dict[int, list[bytes]]
+
+
+# Drawn in place of a token:
+NOT_FINITE = -1  # the logits hold NaN or infinity
+NONE_ALLOWED = -2  # every token is banned
+UNMASKED = -3  # the grammar's mask did not come, so the draw is void
 
 
 class StepResult(msgspec.Struct, tag=True):
     epoch: int
     number: int
-    tokens: dict[int, int] = {}  # by row, for the chunks that sample
-    scores: dict[int, Score] = {}
+    tokens: dict[int, int] = {}  # by row, each chunk's last draw
+    checks: dict[int, list[int]] = {}  # the draws before it, at the positions of a draft
+    scores: dict[int, list[Score]] = {}  # one for each draw
     prompt_scores: dict[int, list[Score]] = {}
 
 
-Command = Load | Notice | Proceed | Allocate | Step | Parcel
+Command = Load | Notice | Proceed | Allocate | Step | Pixels | Masks
 Report = Heartbeat | Notice | Probing | Proved | Loading | Loaded | Ready | Failed | StepResult
 
 HEADER = struct.Struct("<I")  # the length of the MessagePack body that follows

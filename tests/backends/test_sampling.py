@@ -13,7 +13,7 @@ from yoke.backends.cpu import sampling
 from yoke.backends.cpu.arena import Arena
 from yoke.backends.cpu.team import Team
 from yoke.backends.reference import sampling as reference
-from yoke.protocol import NOT_FINITE, Admission, Chunk
+from yoke.protocol import NONE_ALLOWED, NOT_FINITE, Admission, Chunk
 from yoke.sampling import Sampler
 from yoke.worker.rows import RowTable
 
@@ -36,7 +36,7 @@ def draws_for(samplers):
 def draw_on_cpu(team, logits, samplers):
     draws, tokens = draws_for(samplers), np.empty(len(samplers), np.int64)
     padded = np.pad(logits, (0, 32), constant_values=np.nan)
-    arrays = {name: getattr(draws, name) for name in draws.__slots__}
+    arrays = {name: getattr(draws, name) for name in draws.__slots__} | {"masks": draws.masks.view(np.uint16)}
     team.run(sampling.draw, len(tokens), logits=padded, stride=0, vocab=VOCAB, tokens=tokens, **arrays)
     return tokens.tolist()
 
@@ -52,6 +52,10 @@ def textbook(logits, sampler):
     values = {}
     for token, value in enumerate(logits.tolist()):
         if token in sampler.stop_tokens and len(OUTPUT) < sampler.min_tokens:
+            continue
+        if token not in (sampler.allowed_tokens or [token]):
+            continue
+        if any(tuple([*OUTPUT, token][-len(word) :]) == word for word in sampler.bad_words):
             continue
         value += sampler.logit_bias.get(token, 0)
         if token in PROMPT + OUTPUT:
@@ -95,6 +99,9 @@ SETTINGS = [
     {"frequency_penalty": 0.9, "presence_penalty": -1},
     {"stop_tokens": frozenset(range(2, VOCAB)), "min_tokens": 6, "top_k": 9, "repetition_penalty": 2},
     {"stop_tokens": frozenset({3, 5}), "min_tokens": 5},
+    {"allowed_tokens": frozenset({0, 15, 16, 17, 333, VOCAB - 1}), "temperature": 3, "logit_bias": {1: 100}},
+    {"allowed_tokens": frozenset(range(1, VOCAB, 3)), "top_k": 4, "repetition_penalty": 2},
+    {"bad_words": ((3,), (9, 20, 5), (9, 700), (700, *OUTPUT, 9)), "logit_bias": {3: 100}},
 ]
 
 
@@ -123,6 +130,11 @@ def test_logits_that_are_not_finite_give_no_token(team, fault, token):
     logits, samplers = some_logits(0), [Sampler(temperature=0), Sampler()]
     logits[token] = fault
     assert draw_on_cpu(team, logits, samplers) == draw_on_reference(logits, samplers) == [NOT_FINITE] * 2
+
+
+def test_bans_that_leave_nothing_give_no_token(team):
+    logits, samplers = some_logits(0), [Sampler(allowed_tokens=frozenset({4}), bad_words=((20, 4),))]
+    assert draw_on_cpu(team, logits, samplers) == draw_on_reference(logits, samplers) == [NONE_ALLOWED]
 
 
 @pytest.mark.parametrize("top", [0, 1, 20, VOCAB])

@@ -1,136 +1,42 @@
-"""The scheduler, driven against a model whose cache is checked on every read.
-
-A slot of this cache holds the salt and the whole prefix that produced it, so any block that is shared
-wrongly, freed early or never written shows at once.
-"""
+"""The scheduler and the workers' step, together, on a toy model whose cache is checked on every read."""
 
 import random
-from collections import deque
-from dataclasses import dataclass, field
-from types import SimpleNamespace
 
 import pytest
+from simulation import BLOCK, Simulation
+from toy import EOS, VOCAB, ToyMatcher, expected_prompt_scores, expected_reply
 
-from yoke.config import EngineConfig
-from yoke.core.messages import Add
-from yoke.core.scheduler import Scheduler
-from yoke.protocol import StepResult
-from yoke.sampling import Sampler, Score
-
-BLOCK = 4
+from yoke.image import Image
+from yoke.sampling import Sampler
 
 
-def next_token(prefix, sampler):
-    return hash((*prefix, sampler.seed)) % 11
+def random_images(rng, prompt):
+    """Few places and few pictures, so that requests share some and differ in others."""
+    images = []
+    for start in sorted(rng.sample([1, 10, 19], rng.choice([0, 0, 1, 2]))):
+        name = rng.choice([b"cat", b"dog"])
+        image = Image(start, *{b"cat": (2, 4), b"dog": (3, 2)}[name], pixels=name, digest=name[::-1])
+        images += [image] * (image.stop <= len(prompt))
+    return tuple(images)
 
 
-def score(prefix):
-    return Score(-(hash(tuple(prefix)) % 1000), 1, [], [])
-
-
-def expected_reply(add):
-    tokens = list(add.prompt)
-    for _ in range(add.max_tokens):
-        tokens.append(next_token(tokens, add.sampler))
-        if tokens[-1] in add.sampler.stop_tokens:
-            return tokens[len(add.prompt) :], "stop"
-    return tokens[len(add.prompt) :], "length"
-
-
-@dataclass
-class Reply:
-    tokens: list = field(default_factory=list)
-    prompt_scores: list | None = None
-    cached: int = 0
-    finish: str | None = None
-
-
-class Simulation:
-    def __init__(self, blocks, depth=2, stages=1, **settings):
-        self.config = SimpleNamespace(
-            **vars(EngineConfig(**{"max_num_batched_tokens": 512} | settings)) | {"block_size": BLOCK}
-        )
-        self.blocks, self.depth, self.stages = blocks, depth, stages
-        self.scheduler = Scheduler(self.config)
-        self.begin()
-        self.poison, self.crashed = set(), []
-        self.adds, self.replies, self.finished, self.computed = {}, {}, [], 0
-
-    def begin(self):
-        self.scheduler.begin(self.blocks, self.stages, self.config.max_num_batched_tokens)
-        self.flights, self.rows, self.cache = deque(), {}, {}
-
-    def crash(self):
-        self.crashed.append({request.id for flight in self.flights for request in flight.requests})
-        self.take(self.scheduler.crash(self.flights, "boom"))
-        self.begin()
-
-    def add(self, prompt, max_tokens, sampler=None, **options):
-        add = Add(len(self.adds), prompt, max_tokens, sampler or Sampler(seed=0), **options)
-        self.adds[add.request_id], self.replies[add.request_id] = add, Reply()
-        self.scheduler.add(add)
-        return self.replies[add.request_id]
-
-    def tick(self):
-        while len(self.flights) < self.depth and (flight := self.scheduler.schedule()):
-            assert flight.tokens <= self.config.max_num_batched_tokens
-            self.flights.append(flight)
-        assert self.flights or not self.scheduler.requests, "stuck"
-        if not self.flights:
-            return
-        oldest = zip(self.flights[0].requests, self.flights[0].chunks, strict=True)
-        if any(request.id in self.poison and chunk.sample for request, chunk in oldest):
-            self.crash()
-        else:
-            flight = self.flights.popleft()
-            self.take(self.scheduler.retire(flight, self.execute(flight)))
-
-    def take(self, updates):
-        for update in updates:
-            reply = self.replies[update.request_id]
-            assert not reply.finish
-            reply.tokens += update.tokens
-            reply.cached, reply.finish = update.cached_tokens, update.finish
-            if update.prompt_scores is not None:
-                assert reply.prompt_scores is None
-                reply.prompt_scores = update.prompt_scores
-            self.finished += [update.request_id] * bool(update.finish)
-
-    def drain(self):
-        for _ in range(20_000):
-            if not self.flights and not self.scheduler.requests:
-                assert self.scheduler.pool.free == self.scheduler.pool.size
-                assert sorted(self.scheduler._rows) == list(range(self.config.max_num_seqs))
-                return
-            self.tick()
-        pytest.fail("some request never ends")
-
-    def execute(self, flight):
-        result = StepResult(0, 0)
-        for admission in flight.admissions:
-            self.rows[admission.row] = (admission, list(admission.tokens), [])
-        assert len({chunk.row for chunk in flight.chunks}) == len(flight.chunks)
-        for request, chunk in zip(flight.requests, flight.chunks, strict=True):
-            admission, tokens, blocks = self.rows[chunk.row]
-            if chunk.tokens:
-                tokens[chunk.stop - len(chunk.tokens) :] = chunk.tokens
-            blocks += chunk.blocks
-            assert chunk.stop <= len(tokens)
-            for position in range(chunk.stop):
-                slot = (blocks[position // BLOCK], position % BLOCK)
-                content = (self.adds[request.id].cache_salt, tokens[: position + 1])
-                if position >= chunk.start:
-                    self.cache[slot] = content
-                assert self.cache[slot] == content
-            self.computed += chunk.stop - chunk.start
-            if chunk.score_prompt:
-                ends = range(chunk.start + 2, min(chunk.stop + 1, admission.prompt_length) + 1)
-                result.prompt_scores[chunk.row] = [score(tokens[:end]) for end in ends]
-            if chunk.sample:
-                result.tokens[chunk.row] = next_token(tokens, admission.sampler)
-                if self.stages == 1:  # the first stage of a pipeline never sees it
-                    tokens.append(result.tokens[chunk.row])
-        return result
+def random_request(rng, stems):
+    prompt = [*rng.choice(stems)[: rng.randrange(len(stems[0]))], rng.randrange(VOCAB)]
+    grammar = rng.choice([None, None, ToyMatcher(rng.randrange(100))])
+    words = [tuple(rng.choices(range(VOCAB), k=rng.randint(1, 3))) for _ in range(rng.choice([0, 0, 12]))]
+    sampler = Sampler(
+        seed=rng.randrange(2),
+        stop_tokens=frozenset([EOS] if grammar else rng.sample(range(VOCAB), rng.randrange(2))),
+        min_tokens=rng.choice([0, 15]),
+        allowed_tokens=rng.choice([None, None, frozenset(rng.sample(range(VOCAB), 6))]),
+        bad_words=tuple(words),
+        presence_penalty=rng.choice([0, 0, 1]),
+        logprobs=rng.choice([None, 0, 1]),
+        prompt_logprobs=rng.choice([None, None, 0]),
+    )
+    options = {"priority": rng.randrange(3), "cache_salt": rng.choice(["", "", "other"]), "grammar": grammar}
+    new = rng.randint(0, len(stems[0]) - len(prompt))
+    return prompt, new, sampler, options | {"images": random_images(rng, prompt)}
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -141,23 +47,21 @@ def test_every_request_ends_with_its_own_reply_and_nothing_leaks(seed):
         blocks,
         depth=rng.randint(1, 4),
         stages=rng.choice([1, 1, 2, 3]),
+        launches=rng.randint(1, 2),
+        ridge=rng.choice([0, 3, 64, 64]),
+        punctuality=rng.choice([1, 0.9, 0.4]),
+        rng=rng,
         max_num_seqs=rng.randint(1, 8),
-        max_num_batched_tokens=rng.choice([1, 3, 7, 64]),
+        max_num_batched_tokens=rng.choice([1, 3, 7, 64, 64]),
         enable_prefix_caching=rng.random() < 0.8,
     )
-    stems = [rng.choices(range(11), k=blocks * BLOCK) for _ in range(2)]
+    stems = [rng.choices(range(VOCAB), k=blocks * BLOCK) for _ in range(2)]
     aborted = set()
     for _ in range(120):
-        if rng.random() < 0.3:
-            prompt = [*rng.choice(stems)[: rng.randrange(blocks * BLOCK)], rng.randrange(11)]
-            sampler = Sampler(
-                seed=rng.randrange(2),
-                stop_tokens=frozenset(rng.sample(range(11), rng.randrange(2))),
-                prompt_logprobs=rng.choice([None, None, 0]),
-            )
-            new = rng.randint(0, blocks * BLOCK - len(prompt))
-            run.add(prompt, new, sampler, priority=rng.randrange(3), cache_salt=rng.choice(["", "", "other"]))
-        if run.scheduler.requests and rng.random() < 0.05:
+        if rng.random() < 0.15:
+            *arguments, options = random_request(rng, stems)
+            run.add(*arguments, **options)
+        if run.scheduler.requests and rng.random() < 0.03:
             aborted.add(victim := rng.choice(list(run.scheduler.requests)))
             run.scheduler.end(victim)
         if rng.random() < 0.01 and len(run.crashed) < 3:
@@ -166,13 +70,57 @@ def test_every_request_ends_with_its_own_reply_and_nothing_leaks(seed):
     run.drain()
 
     for request_id, add in run.adds.items():
-        reply, (tokens, finish) = run.replies[request_id], expected_reply(add)
+        reply, (tokens, finish, scores, cause) = run.replies[request_id], expected_reply(add)
         if request_id in aborted:
             assert (reply.tokens, reply.finish) == (tokens[: len(reply.tokens)], None)
             continue
         assert (reply.tokens, reply.finish) == (tokens, finish)
-        scores = [score(add.prompt[:end]) for end in range(2, len(add.prompt) + 1)]
-        assert reply.prompt_scores == (None if add.sampler.prompt_logprobs is None else scores)
+        assert reply.scores == ([] if add.sampler.logprobs is None else scores)
+        assert cause in (reply.error or "")
+        if add.sampler.prompt_logprobs is None:
+            assert reply.prompt_scores is None
+        elif tokens or not cause:
+            assert reply.prompt_scores == expected_prompt_scores(add)
+
+
+def test_a_mask_that_does_not_come_holds_up_only_its_own_request():
+    run = Simulation(100, punctuality=0)
+    guided = run.add([1, 2], 5, Sampler(seed=0, stop_tokens=frozenset([EOS])), grammar=ToyMatcher(0))
+    plain = run.add([3, 4], 30)
+    while not plain.finish:
+        run.tick()
+    assert run.steps == 30 and not guided.tokens
+    run.punctuality = 1
+    run.drain()
+    assert (guided.tokens, guided.finish) == expected_reply(run.adds[0])[:2]
+
+
+@pytest.mark.parametrize("launches", [1, 2])
+def test_a_grammar_keeps_two_steps_in_flight_and_takes_part_in_each(launches):
+    run = Simulation(100, launches=launches)
+    reply = run.add([1, 2], 20, Sampler(seed=0, stop_tokens=frozenset([EOS])), grammar=ToyMatcher(0))
+    run.drain()
+    assert run.steps == len(reply.tokens) == 20 and run.most_in_flight == 2
+
+
+@pytest.mark.parametrize(("requests", "drafts"), [(1, True), (3, True), (6, False)])
+def test_drafts_save_steps_until_the_load_leaves_no_rows_to_spare(requests, drafts):
+    run = Simulation(400, ridge=6)
+    for token in range(requests):
+        run.add([token] * 3, 200)
+    run.drain()
+    counters = run.scheduler.counters
+    assert counters.step_tokens == run.computed == requests * 202 + counters.draft_tokens - counters.accepted_tokens
+    assert run.steps < 140 if drafts else not counters.drafts
+
+
+def test_an_image_is_sent_and_encoded_once_for_all_its_chunks_and_choices():
+    run = Simulation(100, max_num_batched_tokens=8)
+    images = (Image(1, 5, 6, b"cat", b"tac"), Image(33, 2, 5, b"dog", b"god"))
+    replies = [run.add([1] * 44, 2, Sampler(seed=choice), images=images) for choice in range(3)]
+    run.drain()
+    assert [reply.cached for reply in replies] == [0, 40, 40]  # which is inside the second image
+    assert run.encoded == [b"cat", b"dog"] and run.sent.count(b"cat") == 1
 
 
 def test_choices_compute_their_prompt_once():
@@ -217,7 +165,7 @@ def test_only_a_request_that_twice_crashed_alone_is_blamed(seed):
         if request_id in run.poison:
             assert reply.finish == "error" and run.crashed.count({request_id}) >= 2
         else:
-            assert (reply.tokens, reply.finish) == expected_reply(run.adds[request_id])
+            assert (reply.tokens, reply.finish) == expected_reply(run.adds[request_id])[:2]
     assert len(run.crashed) <= 8
 
 

@@ -36,6 +36,8 @@ SETTINGS = [
     {"frequency_penalty": 0.9, "presence_penalty": -1},
     {"stop_tokens": frozenset(range(2, VOCAB)), "min_tokens": 6, "top_k": 9, "logit_bias": {1: 2, 7: 50}},
     {"stop_tokens": frozenset(range(VOCAB)), "min_tokens": 6},
+    {"allowed_tokens": frozenset({7, 4095, 4096, VOCAB - 2}), "temperature": 9, "logit_bias": {6: 100}},
+    {"allowed_tokens": frozenset(range(2, VOCAB, 3)), "bad_words": ((5,),), "temperature": 0},
 ]
 
 

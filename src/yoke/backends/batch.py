@@ -1,6 +1,6 @@
 """A step's inputs, as the flat arrays that every back end reads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -50,11 +50,14 @@ DRAW = np.dtype(
         ("position", np.int64),  # of the token to draw
         ("top_k", np.int64),
         ("prompt_length", np.int64),
-        # Ranges of the lists in `Draws`. The history is empty if there are no penalties.
+        # Ranges of the lists in `Draws`. The history is empty if there are no penalties, and the mask
+        # if all tokens are allowed.
         ("bias_start", np.int64),
         ("bias_stop", np.int64),
         ("history_start", np.int64),
         ("history_stop", np.int64),
+        ("mask_start", np.int64),
+        ("mask_stop", np.int64),
         ("repetition_penalty", np.float64),
         ("frequency_penalty", np.float64),
         ("presence_penalty", np.float64),
@@ -79,6 +82,8 @@ class Draws:
     bias_tokens: Indices
     bias_values: NDArray[np.float32]  # minus infinity bans a token
     history: Indices
+    # A bit for each token, set if it is allowed, the lowest first. Each mask is a whole number of 16 bits.
+    masks: NDArray[np.uint8] = field(default_factory=lambda: np.zeros(0, np.uint8))
 
 
 def uniform(key: np.uint64, position: int, attempt: int) -> float:

@@ -6,22 +6,23 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
+import msgspec
 from tqdm import tqdm
 
 from yoke.cluster.host import Host
 from yoke.cluster.watchdog import Watchdog
 from yoke.errors import StartError
 from yoke.protocol import (
-    Admission,
     Allocate,
-    Chunk,
     Command,
     Failed,
     Heartbeat,
     Load,
     Loaded,
     Loading,
+    Masks,
     Notice,
+    Pixels,
     Probing,
     Proceed,
     Proved,
@@ -50,7 +51,7 @@ class Group:
             self.plan.cards[0] is not None and len(self.plan.cards) > 1 and STAGED not in load.workarounds
         )
         self.culprit: int | None = None  # the rank that failed first, if that is known
-        self._epoch, self._load, self._hear = epoch, load, hear
+        self.epoch, self._load, self._hear = epoch, load, hear
         self._hosts = {node: hosts[node] for node in self.plan.nodes}
         self._answers: asyncio.Queue[tuple[int, Report]] = asyncio.Queue()
         self._watchdog = Watchdog(len(self.plan.shards), load.config.worker_timeout, self._hung)
@@ -78,21 +79,30 @@ class Group:
     async def allocate(self, sizes: Allocate) -> list[Ready]:
         ready = await self._ask(sizes, Ready, "prepare their kernels")
         self._submitted = 1  # the last self-test: a step with nothing in it
-        await self._ask(Step(self._epoch, 0), StepResult, "answer an empty step", answers=1)
+        await self._ask(Step(self.epoch, 0), StepResult, "answer an empty step", answers=1)
         self._ready = True
         self._watchdog.serving()
         return ready
 
-    def submit(self, admissions: list[Admission], chunks: list[Chunk]) -> None:
-        self._broadcast(Step(self._epoch, self._submitted, admissions, chunks))
+    def submit(self, step: Step) -> None:
+        """Steps are numbered from 1. The first rank has the vision encoder."""
+        for digest, pixels in step.pixels.items():
+            self._send(Pixels(0, digest, pixels))
+        self._broadcast(msgspec.structs.replace(step, pixels={}))
         self._submitted += 1
         self._watchdog.busy = True
+
+    def send_masks(self, step: int, rows: dict[int, list[bytes]]) -> None:
+        self._send(Masks(self.plan.stages[-1].start, step, rows))
 
     def stop(self) -> None:
         self._stopped = True
         self._watchdog.stop()
         for host in self._hosts.values():
             host.halt()
+
+    def _send(self, parcel: Pixels | Masks) -> None:
+        self._hosts[self.plan.nodes[parcel.rank]].send(parcel)
 
     def _broadcast(self, command: Command) -> None:
         for host in self._hosts.values():
@@ -121,7 +131,7 @@ class Group:
         self._watchdog.heard(rank, report.progress if isinstance(report, Heartbeat) else None)
         match report:
             case StepResult():
-                assert (report.epoch, report.number) == (self._epoch, self._answered)
+                assert (report.epoch, report.number) == (self.epoch, self._answered)
                 self._answered += 1
                 self._watchdog.busy = self._answered < self._submitted
                 self._pass_on(rank, report)

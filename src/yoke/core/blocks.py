@@ -5,10 +5,17 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
+from yoke.image import Image
 
-def block_key(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a full block by all that shaped its KV: its tokens, chained to the key before it."""
-    return hashlib.sha256(previous + array("q", tokens).tobytes()).digest()
+
+def block_key(previous: bytes, tokens: Sequence[int], images: Iterable[Image] = ()) -> bytes:
+    """Names a full block by all that shaped its KV: its tokens, the images that start in it, and the key
+    before it.
+    """
+    content = previous + array("q", tokens).tobytes()
+    for image in images:
+        content += array("q", (image.start, image.rows, image.columns)).tobytes() + image.digest
+    return hashlib.sha256(content).digest()
 
 
 def root_key(salt: str) -> bytes:

@@ -14,8 +14,11 @@ import msgspec
 from yoke.cluster.group import Group
 from yoke.cluster.supervisor import Supervisor
 from yoke.config import EngineConfig
+from yoke.core.drafts import CARD_RIDGE, HOST_RIDGE
+from yoke.core.flight import Flight
+from yoke.core.grammar import GrammarThreads
 from yoke.core.messages import Abort, Add, Capacity, Health, Rank, Snapshot, Update
-from yoke.core.scheduler import Flight, Scheduler
+from yoke.core.scheduler import Scheduler
 from yoke.errors import EngineError, StartError, YokeError
 from yoke.model_config import ModelConfig
 from yoke.protocol import Allocate, Failed, StepResult
@@ -23,6 +26,7 @@ from yoke.protocol import Allocate, Failed, StepResult
 logger = logging.getLogger(__name__)
 
 _STABLE_SECONDS = 300  # workers that last this long have done well, even if no request came
+_GATHER_SECONDS = 0.002  # masks that are computed one after another are sent together
 
 
 class StepLoop:
@@ -31,7 +35,8 @@ class StepLoop:
     ) -> None:
         self.health: Health = "starting"
         self.inbox: deque[Add | Abort | StepResult | Failed] = deque()
-        self.scheduler = Scheduler(config)
+        self._grammars = GrammarThreads(lambda: self._loop.call_soon_threadsafe(self.wake))
+        self.scheduler = Scheduler(config, self._grammars.compute)
         self._config, self._deliver = config, deliver
         self._supervisor = Supervisor(config, model, folder, self._hear)
         self._seeds = random.Random(config.seed)
@@ -63,7 +68,7 @@ class StepLoop:
 
     async def run(self, ready: Callable[[Capacity], None]) -> None:
         """Ends only by an error, or when it is cancelled."""
-        ending = None
+        self._loop, ending = asyncio.get_running_loop(), None
         try:
             group, sizes = await self._supervisor.start()
             self.health = "ready"
@@ -78,11 +83,13 @@ class StepLoop:
             raise
         finally:
             self._supervisor.close(ending)
+            self._grammars.close()
 
     async def _serve(self, group: Group, sizes: Allocate) -> Failed:
         """Returns when the group fails."""
         scheduler, began = self.scheduler, time.monotonic()
-        scheduler.begin(sizes.blocks, len(group.plan.stages), group.config.max_num_batched_tokens)
+        ridge = HOST_RIDGE if group.plan.cards[0] is None else CARD_RIDGE
+        scheduler.begin(sizes.blocks, len(group.plan.stages), group.config.max_num_batched_tokens, ridge)
         flights: deque[Flight] = deque()
         while True:
             updates: list[Update] = []
@@ -96,15 +103,16 @@ class StepLoop:
                         scheduler.end(message.request_id)
             while not self.inbox and len(flights) < group.plan.depth and (flight := scheduler.schedule()):
                 flights.append(flight)
-                group.submit(flight.admissions, flight.chunks)
+                group.submit(flight.step(group.epoch))
+            for step, masks in scheduler.masks.collect().items():
+                group.send_masks(step, masks)
             if updates:
                 self._restarts, self._excused = 0, False
                 self._deliver(updates)
             if self.inbox and isinstance(failure := self.inbox[0], Failed):
                 self.inbox.popleft()
                 break
-            await self._woken.wait()
-            self._woken.clear()
+            await self._rest()
 
         if time.monotonic() - began > _STABLE_SECONDS:
             self._restarts = 0
@@ -114,6 +122,13 @@ class StepLoop:
             if not self._excused:
                 self._restarts, self._excused = 0, True
         return failure
+
+    async def _rest(self) -> None:
+        timer = self._loop.call_later(_GATHER_SECONDS, self.wake) if self._grammars.behind else None
+        await self._woken.wait()
+        self._woken.clear()
+        if timer:
+            timer.cancel()
 
     async def _restart(self, failure: Failed) -> tuple[Group, Allocate]:
         while self._restarts < self._config.max_restarts:

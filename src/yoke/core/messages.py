@@ -24,8 +24,8 @@ class Add(msgspec.Struct):
     sampler: Sampler
     priority: int = 0  # lower goes first
     cache_salt: str = ""  # requests share cached prefixes only within one salt
-    # This request's own, over the model's whole vocabulary. It ends by allowing only its EOS tokens, so
-    # those are among the sampler's stop tokens. The core then owns it.
+    # At its start, and only ever copied. It covers the model's whole vocabulary, and ends by allowing only
+    # its EOS tokens, so those are among the sampler's stop tokens.
     grammar: "LLMatcher | None" = None
     images: tuple[Image, ...] = ()  # in the order of their places in the prompt
 

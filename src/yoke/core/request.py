@@ -3,8 +3,13 @@
 import time
 from dataclasses import dataclass
 
+import msgspec
+
 from yoke.core.blocks import block_key, root_key
+from yoke.core.grammar import Grammar
 from yoke.core.messages import Add, Finish
+from yoke.core.ngrams import Ngrams
+from yoke.protocol import Admission
 from yoke.sampling import Score
 
 
@@ -15,12 +20,16 @@ class Seat:
     row: int
     blocks: list[int]
     unsent: tuple[int, ...]  # the last of those, which the workers have yet to be told of
-    admitted: int  # tokens that the admission carried
+    admitted: int  # leading tokens that no chunk needs to carry
     issued: int  # positions whose KV exists, or will once the steps in flight are done
     published: int  # leading blocks that are in the prefix cache
     steps: int = 0  # in flight
     draws: int = 0  # tokens that those steps will bring
+    unsure: bool = (
+        False  # or will not, after a draft or a void draw; nothing more is issued until they retire
+    )
     leaving: bool = False  # given up, and freed when the last of those steps retires
+    shown: frozenset[bytes] = frozenset()  # the digests of the images in its last chunk
 
 
 class Request:
@@ -41,6 +50,9 @@ class Request:
         self.cached_tokens: int | None = None  # set at the first admission
         # Collected over the prompt's chunks. None when they are not wanted, or have been delivered.
         self.prompt_scores: list[Score] | None = None if add.sampler.prompt_logprobs is None else []
+        self.images = add.images
+        self.grammar = None if add.grammar is None else Grammar(add.grammar, self.prompt_length)
+        self.ngrams: Ngrams | None = None  # made when a draft is first wanted
         self.seat: Seat | None = None
         self.ended = False
         self.crashes = 0  # of the workers, with this request in flight, since its last token
@@ -50,8 +62,13 @@ class Request:
         """The prefix cache's key for a block, all of whose tokens are known."""
         while len(self._keys) < index + 2:
             start = (len(self._keys) - 1) * block_size
-            self._keys.append(block_key(self._keys[-1], self.tokens[start : start + block_size]))
+            images = [image for image in self.images if start <= image.start < start + block_size]
+            self._keys.append(block_key(self._keys[-1], self.tokens[start : start + block_size], images))
         return self._keys[index + 1]
+
+    def admission(self, row: int) -> Admission:
+        places = tuple(msgspec.structs.replace(image, pixels=b"") for image in self.images)
+        return Admission(row, self.tokens[:], self.prompt_length, self.sampler, bool(self.grammar), places)
 
     @property
     def reusable(self) -> int:

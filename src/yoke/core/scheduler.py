@@ -1,12 +1,13 @@
 """Decides what each step computes.
 
 There are no phases. A request has tokens that are known and positions that are computed, and a step
-closes some of the gap. Prefill, its chunks, prefix hits and decode are all that.
+closes some of the gap. Prefill, its chunks, prefix hits, decode and drafts are all that.
 
     waiting --admit--> running --vacate--> leaving --its last step retires--> waiting, or gone
 
 Steps may be in flight while the next is scheduled, so a row and its blocks are freed only after the
-last step that uses them has retired.
+last step that uses them has retired. A step is scheduled on the bet that each before it brings one
+token. Where that may not hold, the seat is `unsure`, and is wound back once its steps have retired.
 """
 
 import bisect
@@ -14,15 +15,18 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 
 from yoke.config import EngineConfig
 from yoke.core.blocks import BlockPool
+from yoke.core.drafts import Drafter, accepted
+from yoke.core.flight import Flight
+from yoke.core.grammar import Grammar
+from yoke.core.masks import MaskLedger
 from yoke.core.messages import Add, Counters, Update
 from yoke.core.request import Request, Seat
-from yoke.protocol import NOT_FINITE, Admission, Chunk, StepResult
+from yoke.protocol import NONE_ALLOWED, NOT_FINITE, Chunk, StepResult, images_in
 
 _rank = attrgetter("rank")
 # Crashes with a request in flight and no token for it in between. A suspect runs alone until it has one.
@@ -30,18 +34,10 @@ _SUSPECT = 2
 _GUILTY = _SUSPECT + 2
 
 
-@dataclass(slots=True)
-class Flight:
-    """A step from when it is scheduled until it retires. `requests` and `chunks` run in parallel."""
-
-    admissions: list[Admission] = field(default_factory=list)
-    chunks: list[Chunk] = field(default_factory=list)
-    requests: list[Request] = field(default_factory=list)
-    tokens: int = 0
-
-
 class Scheduler:
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, compute: Callable[[Grammar], None] = Grammar.compute) -> None:
+        """`compute` sees to it that a grammar is computed, now or later."""
+        self.masks = MaskLedger(compute)
         self.requests: dict[int, Request] = {}
         self.waiting: list[Request] = []  # both in order of rank
         self.running: list[Request] = []
@@ -50,11 +46,17 @@ class Scheduler:
         self._block_size = config.block_size
         self._caching = config.enable_prefix_caching
         self._max_rows = config.max_num_seqs
+        self._longest_draft = config.num_speculative_tokens if config.speculation else 0
         self._suspects: list[Request] = []
         self._arrivals = itertools.count()
 
-    def begin(self, blocks: int, stages: int, budget: int) -> None:
-        """Workers have started, with an empty cache. `budget` is the most tokens in a step."""
+    def begin(self, blocks: int, stages: int, budget: int, ridge: int = 0) -> None:
+        """Workers have started, with an empty cache.
+
+        `budget` is the most tokens in a step, and `ridge` about how many cost no more than one.
+        """
+        self._drafter = Drafter(self._longest_draft, ridge)
+        self._scheduled = 0
         self.pool = BlockPool(blocks)
         self._stages, self._budget = stages, budget
         self._rows = list(reversed(range(self._max_rows)))
@@ -62,6 +64,7 @@ class Scheduler:
 
     def crash(self, flights: Iterable[Flight], cause: str) -> list[Update]:
         """The workers are gone, and these steps with them. As in a preemption, every request waits again."""
+        self.masks.forget(math.inf)
         for request in {request for flight in flights for request in flight.requests}:
             request.crashes += 1
         for request in self.requests.values():
@@ -90,31 +93,40 @@ class Scheduler:
             self._vacate(request)
 
     def schedule(self) -> Flight | None:
-        """The next step, or None if nothing can be done until a step retires or a request arrives."""
+        """The next step, or None if nothing can be done until a step retires, or a request or mask comes."""
         while self._suspects and (self._suspects[0].ended or not self._suspects[0].crashes):
             if (cleared := self._suspects.pop(0)) in self.running:
                 self._vacate(cleared)
-        flight = Flight()
+        load = max(-(-len(self.running) // self._stages), 1)
+        self._drafting = self._drafter.open(load)
+        if self._drafting and self._awaits_draft():
+            return None
+        flight = Flight(self._scheduled + 1)
         if not self._suspects:
             self._fill(flight)
         elif self._suspects[0].seat:
             self._advance(self._suspects[0], flight)
         elif not self._leaving:
             self._admit(self._suspects[0], flight)
-        if not flight.chunks:
+        if not (flight.chunks or flight.admissions):
             return None
+        self._scheduled += 1
         self.counters.step_tokens += flight.tokens
-        self.counters.step_sizes[(flight.tokens - 1).bit_length()] += 1
+        self.counters.step_sizes[max(flight.tokens - 1, 0).bit_length()] += 1
         return flight
 
     def retire(self, flight: Flight, result: StepResult) -> list[Update]:
+        self.masks.forget(flight.number)
         updates = []
         for request, chunk in zip(flight.requests, flight.chunks, strict=True):
             seat = request.seat
             assert seat is not None
             seat.steps -= 1
-            seat.draws -= chunk.sample
+            seat.draws -= chunk.draws
             update = None if request.ended else self._accept(request, seat, chunk, result)
+            if seat.unsure and not seat.steps:
+                seat.issued = seat.admitted = len(request.tokens) - 1
+                seat.unsure = False
             if seat.leaving and not seat.steps:
                 self._leaving -= 1
                 self._free(request, seat)
@@ -158,7 +170,7 @@ class Scheduler:
         )
         _remove(self.waiting, request)
         bisect.insort(self.running, request, key=_rank)
-        flight.admissions.append(Admission(row, request.tokens[:], request.prompt_length, request.sampler))
+        flight.admissions.append(request.admission(row))
         return self._advance(request, flight)
 
     def _is_being_computed(self, request: Request, index: int) -> bool:
@@ -177,6 +189,8 @@ class Scheduler:
         seat = request.seat
         if seat is None or seat.leaving:  # preempted earlier in this step
             return False
+        if seat.unsure or (request.grammar and not self.masks.can_join(request, request.grammar, seat)):
+            return True
         start, known = seat.issued, len(request.tokens)
         if self._stages == 1:  # the worker keeps the token that it draws, and can go on at once
             known += seat.draws
@@ -195,31 +209,75 @@ class Scheduler:
             seat.unsent += tuple(blocks)
 
         tokens = tuple(request.tokens[start:stop]) if seat.admitted <= start < len(request.tokens) else ()
-        sample = stop == known < request.limit
+        draws = 1 if stop == known < request.limit else 0
         score_prompt = request.prompt_scores is not None and start < request.prompt_length - 1
-        flight.chunks.append(Chunk(seat.row, start, stop, tokens, seat.unsent, sample, score_prompt))
+        chunk = Chunk(seat.row, start, stop, tokens, seat.unsent, draws, score_prompt)
+        if self._drafting and tokens and draws and not seat.steps:
+            self._add_draft(request, seat, chunk, self._budget - flight.tokens - (stop - start))
+        if request.grammar and draws:
+            self.masks.owe(flight.number, request, stop, chunk.tokens[stop - start :])
+        if request.images:
+            _show_images(request, seat, chunk, flight)
+        flight.chunks.append(chunk)
         flight.requests.append(request)
-        flight.tokens += stop - start
-        seat.issued, seat.unsent = stop, ()
+        flight.tokens += chunk.stop - start
+        seat.issued, seat.unsent = chunk.stop, ()
         seat.steps += 1
-        seat.draws += sample
+        seat.draws += chunk.draws
         return True
+
+    def _awaits_draft(self) -> bool:
+        """Whether to let the steps in flight retire first. A draft goes on from its request's last token.
+
+        The device then idles for a message's round trip, which costs far less than a step without the
+        request would. In a pipeline, every token makes that trip anyway.
+        """
+        return self._stages == 1 and any(
+            seat.unsure or self._drafter.length(request)
+            for request in self.running
+            if (seat := request.seat) and seat.draws
+        )
+
+    def _add_draft(self, request: Request, seat: Seat, chunk: Chunk, room: int) -> None:
+        """Lengthen a chunk that draws. No request is preempted for a guess."""
+        if request.grammar and request.grammar.slow:
+            return
+        room = min(room, (len(seat.blocks) + self.pool.free) * self._block_size - chunk.stop)
+        if draft := self._drafter.draft(request, room):
+            chunk.stop += len(draft)
+            chunk.tokens += draft
+            chunk.draws += len(draft)
+            blocks = self.pool.take(max(self._blocks_for(chunk.stop) - len(seat.blocks), 0)) or []
+            seat.blocks += blocks
+            chunk.blocks += tuple(blocks)
+            seat.unsure = True
 
     def _accept(self, request: Request, seat: Seat, chunk: Chunk, result: StepResult) -> Update | None:
         """Take in what a step computed for a request."""
-        tokens = [result.tokens[chunk.row]] if chunk.sample else []
-        if NOT_FINITE in tokens or (chunk.score_prompt and not _keep_scores(request, chunk, result)):
-            error = "The model's logits are NaN or infinite. The checkpoint may be damaged."
-            return Update(request.id, [], finish="error", error=error)
-
-        while (seat.published + 1) * self._block_size <= chunk.stop and self._caching:
-            self.pool.publish(seat.blocks[seat.published], request.key(seat.published, self._block_size))
-            seat.published += 1
-        if not tokens and chunk.stop < request.limit:
+        tokens = [result.tokens[chunk.row]] if chunk.draws else []
+        if chunk.draws > 1:
+            tokens = accepted(chunk.tokens[1 - chunk.draws :], result.checks[chunk.row] + tokens)
+            self.counters.drafts += 1
+            self.counters.draft_tokens += chunk.draws - 1
+            self.counters.accepted_tokens += len(tokens) - 1
+        if chunk.score_prompt and not _keep_scores(request, chunk, result):
+            tokens = [NOT_FINITE]
+        if tokens and tokens[0] < 0:
+            if error := _explain(tokens[0], request):
+                return Update(request.id, [], finish="error", error=error)
+            seat.unsure = True
             return None
 
-        scores = [result.scores[chunk.row]] if chunk.row in result.scores else None
-        update = Update(request.id, tokens, scores, None, request.cached_tokens or 0, request.extend(tokens))
+        finish = request.extend(tokens) if tokens or chunk.stop == request.limit else None
+        computed = chunk.stop - chunk.draws + len(tokens)
+        while (seat.published + 1) * self._block_size <= computed and self._caching:
+            self.pool.publish(seat.blocks[seat.published], request.key(seat.published, self._block_size))
+            seat.published += 1
+        if not (tokens or finish):
+            return None
+
+        scores = result.scores[chunk.row][: len(tokens)] if chunk.row in result.scores else None
+        update = Update(request.id, tokens, scores, None, request.cached_tokens or 0, finish)
         if request.queued is not None:
             update.queued, update.prompt_scores = request.queued, request.prompt_scores
             request.queued = request.prompt_scores = None
@@ -251,6 +309,24 @@ class Scheduler:
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_size)
+
+
+def _show_images(request: Request, seat: Seat, chunk: Chunk, flight: Flight) -> None:
+    """Pixels go with the first chunk that reaches them, so an image in a cached prefix is never sent."""
+    images = images_in(request.images, chunk)
+    flight.pixels |= {image.digest: image.pixels for image in images if image.digest not in seat.shown}
+    seat.shown = frozenset(image.digest for image in images)
+
+
+def _explain(drawn: int, request: Request) -> str | None:
+    """Why a request has to end on a draw that is no token. None if its mask was only late."""
+    if drawn == NOT_FINITE:
+        return "The model's logits are NaN or infinite. The checkpoint may be damaged."
+    if drawn == NONE_ALLOWED:
+        return "No token can come next: the grammar, allowed_token_ids, bad_words and min_tokens leave none."
+    if request.grammar and request.grammar.error:
+        return f"The structured output's grammar cannot go on: {request.grammar.error}"
+    return None
 
 
 def _keep_scores(request: Request, chunk: Chunk, result: StepResult) -> bool:

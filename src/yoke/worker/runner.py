@@ -1,17 +1,22 @@
 """Launches one step: build the batch, forward, sample."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import TypeVar
+
+from msgspec.structs import replace
 
 from yoke.backends.base import Backend, Event
 from yoke.backends.batch import Batch
 from yoke.layers.decoder import Decoder
-from yoke.protocol import Allocate, Chunk, Load, Step, StepResult
+from yoke.protocol import UNMASKED, Allocate, Chunk, Load, Step, StepResult
 from yoke.shard import Place
+from yoke.worker.images import ImageTable
 from yoke.worker.rows import RowTable
 
 Item = TypeVar("Item")
+# Finishes all earlier steps, and waits a while for a step's masks of some rows. Returns those that came.
+CatchUp = Callable[[int, Set[int]], Mapping[int, Sequence[bytes]]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,47 +45,94 @@ class Runner:
         self._backend, self._vocab_size = backend, load.model.vocab_size
         self._place = place
         self._rows = RowTable(batch, self._vocab_size, sizes.blocks, sizes.max_model_len)
+        self._images = ImageTable(batch, decoder.encode if decoder.sees else None)
 
-    def launch(self, step: Step) -> Launch:
+    def launch(self, step: Step, catch_up: CatchUp = lambda *_: {}) -> Launch:
         result = StepResult(step.epoch, step.number)
         readers: list[Callable[[], None]] = []
         for admission in step.admissions:
             self._rows.admit(admission)
+            self._images.admit(admission)
         if step.chunks:
             self._rows.fill_batch(step.chunks)
+            self._images.fill_batch(step.chunks, step.pixels)
             self._backend.forward()
             if not self._place.after:
-                readers += self._read_out(step.chunks, result)
+                readers += self._read_out(step.chunks, result, catch_up)
         return Launch(result, readers, self._backend.mark())
 
-    def _read_out(self, chunks: Sequence[Chunk], result: StepResult) -> Iterator[Callable[[], None]]:
+    def _read_out(
+        self, chunks: Sequence[Chunk], result: StepResult, catch_up: CatchUp
+    ) -> Iterator[Callable[[], None]]:
         starts = self._batch.starts[: len(chunks) + 1].tolist()
-        for index in [index for index, chunk in enumerate(chunks) if chunk.score_prompt]:
-            yield self._score_prompt(chunks[index], starts[index] - chunks[index].start, result)
-        drawing = [chunk for chunk in chunks if chunk.sample]
-        picks = [stop - 1 for chunk, stop in zip(chunks, starts[1:], strict=True) if chunk.sample]
-        for some, their_picks in zip(self._slices(drawing), self._slices(picks), strict=True):
-            self._backend.project(their_picks)
-            yield self._sample(some, result)
+        checks: list[Chunk] = []  # a chunk cut short at each position of its draft
+        picks: list[int] = []
+        for index in [index for index, chunk in enumerate(chunks) if chunk.score_prompt or chunk.draws > 1]:
+            chunk = chunks[index]
+            offset = starts[index] - chunk.start
+            if chunk.score_prompt:
+                yield self._score_prompt(chunk, offset, result)
+            for draws, stop in enumerate(range(chunk.stop - chunk.draws + 1, chunk.stop), 1):
+                checks.append(replace(chunk, stop=stop, draws=draws))
+                picks.append(offset + stop - 1)
+        lasts = [chunk for chunk in chunks if chunk.draws]
+        picks += [stop - 1 for chunk, stop in zip(chunks, starts[1:], strict=True) if chunk.draws]
 
-    def _sample(self, chunks: Sequence[Chunk], result: StepResult) -> Callable[[], None]:
-        tokens = self._backend.sample(self._rows.draws(chunks))
-        rows = self._rows.expect(chunks)  # by the time of `read`, their numbers may belong to other requests
+        drawn: list[int] = []
+        for some, their_picks in zip(self._slices(checks + lasts), self._slices(picks), strict=True):
+            self._backend.project(their_picks)
+            yield self._sample(some, drawn, result, catch_up)
+        texts = self._rows.expect(lasts)  # by the time of `read`, the rows may belong to other requests
+
+        def read() -> None:
+            for check, token in zip(checks, drawn, strict=False):
+                result.checks.setdefault(check.row, []).append(token)
+            for chunk, text, token in zip(lasts, texts, drawn[len(checks) :], strict=True):
+                result.tokens[chunk.row] = token
+                # The row's next step may be here already. After no token, the core discards its result.
+                text[chunk.stop] = token if token > 0 else 0
+
+        yield read
+
+    def _sample(
+        self, chunks: Sequence[Chunk], drawn: list[int], result: StepResult, catch_up: CatchUp
+    ) -> Callable[[], None]:
+        """Each chunk's last draw, from the logits that were just projected."""
+        table, speaks = self._rows, self._place.speaks
+        masks, unmasked = (
+            self._masks(chunks, result.number, catch_up) if table.dependent and speaks else ({}, [])
+        )
+        tokens = self._backend.sample(table.draws(chunks, masks))
         wanted: dict[int, list[int]] = {}  # rows of logits to score, by the number of alternatives
-        for index, row in enumerate(rows):
-            if row.sampler.logprobs is not None and self._place.speaks:
-                wanted.setdefault(min(row.sampler.logprobs, self._vocab_size), []).append(index)
+        for index, chunk in enumerate(chunks if table.scored and speaks else ()):
+            if (top := table[chunk.row].sampler.logprobs) is not None:
+                wanted.setdefault(min(top, self._vocab_size), []).append(index)
         scored = [(indices, self._backend.score(indices, None, top)) for top, indices in wanted.items()]
 
         def read() -> None:
-            for chunk, row, token in zip(chunks, rows, tokens(), strict=True):
-                result.tokens[chunk.row] = token
-                # The row's next step may be here already. After NOT_FINITE, the core discards its result.
-                row.tokens[chunk.stop] = token if token > 0 else 0
+            drawn.extend(tokens())
+            for index in unmasked:
+                drawn[index - len(chunks)] = UNMASKED
             for indices, scores in scored:
-                result.scores.update(zip((chunks[index].row for index in indices), scores(), strict=True))
+                for index, score in zip(indices, scores(), strict=True):
+                    result.scores.setdefault(chunks[index].row, []).append(score)
 
         return read
+
+    def _masks(
+        self, chunks: Sequence[Chunk], step: int, catch_up: CatchUp
+    ) -> tuple[dict[tuple[int, int], bytes], list[int]]:
+        """The grammars' masks by row and position, and the indices of the chunks that lack theirs."""
+        masks, unmasked = {}, []
+        if rows := self._rows.dependent.intersection([chunk.row for chunk in chunks]):
+            guided = rows & self._rows.guided
+            sent = catch_up(step, guided)
+            for index, chunk in enumerate(chunks):
+                if chunk.draws <= len(sent.get(chunk.row, ())):
+                    masks[chunk.row, chunk.stop] = sent[chunk.row][chunk.draws - 1]
+                elif chunk.row in guided:
+                    unmasked.append(index)
+        return masks, unmasked
 
     def _score_prompt(self, chunk: Chunk, offset: int, result: StepResult) -> Callable[[], None]:
         """`offset` leads from a position to its index in the batch."""

@@ -3,8 +3,6 @@
 import gc
 import importlib
 import os
-import time
-from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,13 +10,12 @@ from yoke.backends.base import Backend
 from yoke.layers.checkpoint import Checkpoint, DummyCheckpoint
 from yoke.layers.context import Context
 from yoke.layers.decoder import Decoder
-from yoke.protocol import Allocate, Load, Loaded, Loading, Proceed, Ready, Station, Step
+from yoke.protocol import Allocate, Load, Loaded, Loading, Proceed, Ready, Station
 from yoke.shard import Place
 from yoke.worker.link import Link
 from yoke.worker.opening import Opening
-from yoke.worker.runner import Launch, Runner
-
-_GLANCE_SECONDS = 5e-5  # between looks at a running step and at the link, which no one call can wait on
+from yoke.worker.runner import Runner
+from yoke.worker.steps import Steps
 
 
 def serve(link: Link, station: Station) -> None:
@@ -34,16 +31,7 @@ def serve(link: Link, station: Station) -> None:
     gc.enable()
     link.progress = lambda: backend.progress
     link.send(Ready(backend.description, os.getpid()))
-    launches: deque[Launch] = deque()
-    while True:
-        if launches and (len(launches) == backend.depth or launches[0].end.query()):
-            result = launches.popleft().finish()
-            if place.speaks and not place.after:
-                link.send(result)
-        elif not launches or link.pending():
-            launches.append(runner.launch(link.receive(Step)))
-        else:
-            time.sleep(_GLANCE_SECONDS)
+    Steps(link, backend, runner, reports=place.speaks and not place.after).run()
 
 
 def load_decoder(
@@ -51,6 +39,6 @@ def load_decoder(
 ) -> tuple[Decoder, list[str]]:
     """This rank's part of the model, and the checkpoint's tensors that it did not need."""
     checkpoint = DummyCheckpoint() if load.config.load_format == "dummy" else Checkpoint(folder)
-    context = Context(load.model, place.shard, checkpoint, backend)
+    context = Context(load.model, place.shard, checkpoint, backend, place.rank)
     family = importlib.import_module(f"yoke.models.{load.model.family}")
     return Decoder(context, family.blueprint(context), progress), sorted(checkpoint.unread)

@@ -6,16 +6,19 @@ from typing import Annotated, Any
 
 import numba
 import numpy as np
+from llvmlite import ir
 
 from yoke.backends import batch
 from yoke.backends.batch import DRAW, LARGEST_LOGIT, Draws, Indices
 from yoke.backends.cpu.arena import round_up
-from yoke.backends.cpu.jit import Floats, Ints, as_ints, helper, primitive
+from yoke.backends.cpu.jit import Floats, Halves, Ints, as_ints, helper, primitive
 from yoke.backends.cpu.simd import (
     LANES,
     LOG2E,
+    Vec,
     any_above,
     exp2,
+    floats,
     largest,
     leading,
     load,
@@ -27,7 +30,7 @@ from yoke.backends.cpu.simd import (
 )
 from yoke.backends.cpu.tape import Buffer, Kernel
 from yoke.backends.cpu.team import Team
-from yoke.protocol import NOT_FINITE
+from yoke.protocol import NONE_ALLOWED, NOT_FINITE
 from yoke.sampling import Score
 
 _Setting = Annotated[Any, numba.from_dtype(DRAW)]
@@ -52,6 +55,7 @@ def draw_tokens(team: Team, logits: Buffer, draws: Draws) -> Indices:
         bias_tokens=draws.bias_tokens,
         bias_values=draws.bias_values,
         history=draws.history,
+        masks=draws.masks.view(np.uint16),
         tokens=tokens,
     )
     return tokens
@@ -82,6 +86,12 @@ def score_tokens(
 @primitive
 def _setting(b: Any, settings: _Settings, index: int) -> _Setting:
     return b.gep(settings, [index])  # to Numba, a record is its address
+
+
+@primitive
+def _allowed(b: Any, v: Vec, bits: Halves) -> Vec:
+    """`v` in the lanes whose bit is set, and minus infinity in the others."""
+    return b.select(b.bitcast(b.load(bits), ir.VectorType(ir.IntType(1), LANES)), v, floats(-math.inf))
 
 
 @helper
@@ -212,6 +222,7 @@ def draw(
     bias_tokens: Ints,
     bias_values: Floats,
     history: Ints,
+    masks: Halves,
     tokens: Ints,
 ) -> None:
     setting, values = _setting(settings, job), scratch
@@ -220,11 +231,15 @@ def draw(
     spare = values + (length + LANES)
     if not length:
         return
+    mask = masks + setting.mask_start // 2
+    for i in range((setting.mask_stop - setting.mask_start) // 2):
+        store(values + i * LANES, _allowed(load(values + i * LANES), mask + i))
     for i in range(setting.bias_start, setting.bias_stop):
         values[bias_tokens[i]] += bias_values[i]
     _penalize(values, setting, history + setting.history_start, as_ints(spare))
     peak = _peak(values, length)
     if peak == -math.inf:
+        tokens[job] = NONE_ALLOWED
         return
 
     if setting.temperature == 0:

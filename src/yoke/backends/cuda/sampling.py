@@ -16,14 +16,15 @@ from torch import Tensor
 from yoke.backends.batch import DRAW, LARGEST_LOGIT, Draws
 from yoke.backends.cuda.card import Card
 from yoke.backends.cuda.rowwise import resolve
-from yoke.protocol import NOT_FINITE
+from yoke.protocol import NONE_ALLOWED, NOT_FINITE
 
 _PART = tl.constexpr(4096)
 _MOST_PARTS = tl.constexpr(256)
 LARGEST_VOCAB = _PART.value * _MOST_PARTS.value
 
 _IN_PROMPT = tl.constexpr(1 << 30)  # in a token's tally, above its count in the output
-_LARGEST_LOGIT, _NOT_FINITE = tl.constexpr(LARGEST_LOGIT), tl.constexpr(NOT_FINITE)
+_LARGEST_LOGIT = tl.constexpr(LARGEST_LOGIT)
+_NOT_FINITE, _NONE_ALLOWED = tl.constexpr(NOT_FINITE), tl.constexpr(NONE_ALLOWED)
 _INFINITY = tl.constexpr(math.inf)
 
 # Kernels read a record of DRAW as words of 64 bits.
@@ -35,6 +36,7 @@ _KEY, _POSITION, _PROMPT_LENGTH = (
 _BIAS_START, _BIAS_STOP, _HISTORY_START, _HISTORY_STOP = (
     tl.constexpr(_NAMES.index(name)) for name in ("bias_start", "bias_stop", "history_start", "history_stop")
 )
+_MASK_START, _MASK_STOP = (tl.constexpr(_NAMES.index(name)) for name in ("mask_start", "mask_stop"))
 _REPETITION, _FREQUENCY, _PRESENCE = (
     tl.constexpr(_NAMES.index(f"{name}_penalty")) for name in ("repetition", "frequency", "presence")
 )
@@ -59,9 +61,10 @@ def draw(card: Card, logits: Tensor, settings: Tensor, draws: Draws, drawn: Tens
         tallies = torch.zeros_like(tallies)
         lists = (card.upload(each) for each in (draws.bias_tokens, draws.bias_values, draws.history))
         _tally[(rows,)](settings, *lists, drawn, values.zero_(), tallies, values.shape[1])
+    masks = card.upload(draws.masks) if len(draws.masks) else values.view(torch.uint8)  # likewise
     summaries = values.new_empty(rows, parts, 4)
     tokens = settings.new_empty(rows)
-    _adjust[rows, parts](logits, settings, tallies, values, summaries, vocab, num_warps=8)
+    _adjust[rows, parts](logits, settings, tallies, masks, values, summaries, vocab, num_warps=8)
     _draw[(rows,)](values, settings, summaries, tokens, parts, num_warps=16)
     return tokens
 
@@ -142,11 +145,12 @@ def _tally(
         tl.atomic_add(tally, 1, (index < stop) & (index >= output), sem="relaxed")
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["masks"])
 def _adjust(
     logits: tl.tensor,
     settings: tl.tensor,
     tallies: tl.tensor,
+    masks: tl.tensor,
     values: tl.tensor,  # holds the biases before, and the adjusted logits after
     summaries: tl.tensor,  # for each part: its peak, its mass below that, the peak's token, its faults
     vocab: tl.tensor,
@@ -158,6 +162,9 @@ def _adjust(
     value = tl.load(logits + row * vocab + token, token < vocab, 0.0).to(tl.float32)
     finite = tl.abs(value) < _INFINITY
     value = tl.where(finite & (token < vocab), value, -_INFINITY)
+    if tl.load(setting + _MASK_STOP) > tl.load(setting + _MASK_START):
+        bits = tl.load(masks + tl.load(setting + _MASK_START) + (token >> 3), token < vocab, 0).to(tl.int32)
+        value = tl.where(((bits >> (token & 7)) & 1) != 0, value, -_INFINITY)
     biased = tl.load(setting + _BIAS_STOP) > tl.load(setting + _BIAS_START)
     value += tl.load(values + place, token < tl.where(biased, vocab, 0), 0.0)
     if tl.load(setting + _HISTORY_STOP) > tl.load(setting + _HISTORY_START):
@@ -253,8 +260,9 @@ def _draw(
     summary = summaries + (index * parts + tl.arange(0, _MOST_PARTS)) * 4
     peaks = tl.load(summary, held, -_INFINITY)
     peak = tl.max(peaks, 0)
-    if (peak == -_INFINITY) | (tl.sum(tl.load(summary + 3, held, 0.0), 0) > 0):
-        tl.store(tokens + index, _NOT_FINITE)
+    faulty = tl.sum(tl.load(summary + 3, held, 0.0), 0) > 0
+    if faulty | (peak == -_INFINITY):
+        tl.store(tokens + index, tl.where(faulty, _NOT_FINITE, _NONE_ALLOWED))
         return
     token = tl.min(tl.load(summary + 2, held & (peaks == peak), _INFINITY), 0).to(tl.int32)
     if _real(setting + _TEMPERATURE) > 0:

@@ -4,11 +4,12 @@ import itertools
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from yoke.backends.batch import LARGEST_LOGIT, Draws, uniform
-from yoke.protocol import NOT_FINITE
+from yoke.protocol import NONE_ALLOWED, NOT_FINITE
 from yoke.sampling import Score
 
 
@@ -17,7 +18,7 @@ def draw(logits: Tensor, setting: Any, draws: Draws) -> int:
         return NOT_FINITE
     logits = _adjust(logits.double(), setting, draws)
     if logits.max() == -math.inf:
-        return NOT_FINITE
+        return NONE_ALLOWED
     if setting["temperature"] == 0:
         return int(logits.argmax())
 
@@ -37,6 +38,8 @@ def draw(logits: Tensor, setting: Any, draws: Draws) -> int:
 
 
 def _adjust(logits: Tensor, setting: Any, draws: Draws) -> Tensor:
+    if len(mask := draws.masks[setting["mask_start"] : setting["mask_stop"]]):
+        logits[np.unpackbits(mask, count=len(logits), bitorder="little") == 0] = -math.inf
     biased = slice(setting["bias_start"], setting["bias_stop"])
     logits.index_add_(
         0, torch.tensor(draws.bias_tokens[biased]), torch.tensor(draws.bias_values[biased]).double()

@@ -1,0 +1,60 @@
+"""Speculation: when a guess at a request's next tokens is worth its rows in a step.
+
+A step draws a token after each token of a draft. A draw counts only if the draft was right up to it, and
+draws depend on nothing but the position and the logits, so the reply is the one that it would have been.
+"""
+
+import itertools
+import math
+
+from yoke.core.ngrams import Ngrams
+from yoke.core.request import Request
+
+# The rows at which a step's arithmetic takes as long as reading the weights. Fewer come almost free.
+HOST_RIDGE, CARD_RIDGE = 6, 64
+_WORTHWHILE = 1.2  # the least gain, since the next step cannot be sent before one with a draft is done
+
+
+class Drafter:
+    def __init__(self, longest: int, ridge: int) -> None:
+        self._longest, self._ridge = longest, ridge
+        self._load = 0
+
+    def open(self, load: int) -> bool:
+        """Whether a step of this many requests has room for drafts. If not, no text is even looked at."""
+        self._load = load
+        return self._longest > 0 and load < self._ridge
+
+    def length(self, request: Request) -> int:
+        """Of the draft that would bring the most tokens a second, if the whole step had the like."""
+        ngrams = request.ngrams = request.ngrams or Ngrams()
+        ngrams.follow(request.tokens)
+        length, tokens = 0, 1.0
+        best = _WORTHWHILE / self._duration(1)
+        for rows, chance in enumerate(
+            ngrams.chances(min(self._longest, request.last_read - len(request.tokens))), 2
+        ):
+            if chance < 0.1:
+                break
+            tokens += chance
+            if (rate := tokens / self._duration(rows)) > best:
+                length, best = rows - 1, rate
+        return length
+
+    def draft(self, request: Request, room: int) -> tuple[int, ...]:
+        """It holds no stop token, since nothing that follows one is of use."""
+        length = min(self.length(request), room)
+        assert request.ngrams
+        guess, stops = request.ngrams.guess(request.tokens, length), request.sampler.stop_tokens
+        return tuple(itertools.takewhile(lambda token: token not in stops, guess))
+
+    def _duration(self, rows: int) -> float:
+        return math.hypot(self._ridge, self._load * rows)
+
+
+def accepted(draft: tuple[int, ...], draws: list[int]) -> list[int]:
+    """The draws that count. A first that failed is returned; a later one is left for the next step."""
+    count = 1
+    while count < len(draws) and draws[count - 1] == draft[count - 1] and draws[count] >= 0:
+        count += 1
+    return draws[:count]
