@@ -110,7 +110,11 @@ def test_drafts_save_steps_until_the_load_leaves_no_rows_to_spare(requests, draf
         run.add([token] * 3, 200)
     run.drain()
     counters = run.scheduler.counters
-    assert counters.step_tokens == run.computed == requests * 202 + counters.draft_tokens - counters.accepted_tokens
+    assert (
+        counters.step_tokens
+        == run.computed
+        == requests * 202 + counters.draft_tokens - counters.accepted_tokens
+    )
     assert run.steps < 140 if drafts else not counters.drafts
 
 
@@ -172,7 +176,7 @@ def test_only_a_request_that_twice_crashed_alone_is_blamed(seed):
 def test_a_pipeline_has_requests_in_every_stage():
     run = Simulation(100, stages=3, depth=4)
     for token in range(12):
-        run.add([token] * 3, 20)
+        run.add([token % VOCAB] * 3, 20)
     for _ in range(10):
         run.tick()
     assert [len(flight.chunks) for flight in run.flights] == [4, 4]

@@ -130,7 +130,11 @@ class ToyBackend:
         self.outputs = []
         for chunk, row in enumerate(batch.rows[: batch.chunk_count[0]].tolist()):
             first, stop = batch.starts[chunk : chunk + 2].tolist()
-            state, start, blocks = len(self._salts[row]), batch.positions[first], batch.block_table[row].tolist()
+            state, start, blocks = (
+                len(self._salts[row]),
+                batch.positions[first],
+                batch.block_table[row].tolist(),
+            )
             for position in range(start):
                 before, after = self._cache[blocks[position // size], position % size]
                 assert before == state
@@ -162,7 +166,8 @@ class ToyBackend:
     def _draw(self, logits, setting, draws):
         lists = {"mask": draws.masks, "bias": draws.bias_tokens, "history": draws.history}
         mask, bans, history = (
-            values[setting[f"{name}_start"] : setting[f"{name}_stop"]].tolist() for name, values in lists.items()
+            values[setting[f"{name}_start"] : setting[f"{name}_stop"]].tolist()
+            for name, values in lists.items()
         )
         allowed = {token for token in range(VOCAB) if not mask or mask[token // 8] >> token % 8 & 1}
         return choose(*logits, map(self._resolve, history), allowed - set(bans))

@@ -84,10 +84,12 @@ class Simulation:
         self.serve()
         if not self.flights:
             assert self.grammars or not self.scheduler.requests, "stuck"
-            return self.compute()
+            self.compute()
+            return
         oldest = self.flights[0]
         if any(r.id in self.poison and c.draws for r, c in zip(oldest.requests, oldest.chunks, strict=True)):
-            return self.crash()
+            self.crash()
+            return
         while self.flights and self.flights[0] is oldest:
             if len(self.launched) < min(self.launches, len(self.flights)):
                 self.launch(self.flights[len(self.launched)])
