@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from yoke.quantization.methods import Options, group_size, integers, refuse, require
+from yoke.quantization.methods import Options, block_size, group_size, integers, refuse, require
 from yoke.quantization.scheme import Kind, Quantization, Scheme, any_of
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
@@ -48,8 +48,7 @@ def _scheme(weights: Options, group: Options) -> Scheme:
         kind = integers(weights, "num_bits", 8)
     rows, size = 1, group_size(weights.get("group_size"))
     if strategy == "block":
-        block = weights["block_structure"]
-        rows, size = map(int, block.split("x")) if isinstance(block, str) else block
+        rows, size = block_size(weights, "block_structure")
     return Scheme(
         "packed" if packed else "bytes",
         "int8" if kind == "int4" and not packed else kind,  # each code has a signed byte to itself

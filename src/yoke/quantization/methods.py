@@ -36,7 +36,7 @@ def fp8(options: Options) -> Quantization:
     """Without blocks, the shape of a projection's scale says whether it is by tensor or by channel."""
     require(options, "fmt", "e4m3")
     require(options, "expert_dtype", "fp8")
-    rows, group = options.get("weight_block_size", (1, None))
+    rows, group = block_size(options, "weight_block_size") if "weight_block_size" in options else (1, None)
     names = [*options.get("modules_to_not_convert", []), *options.get("ignored_layers", [])]
     ignored = rf"(.*\.)?{any_of(names)}(\.|$)"
     scheme = Scheme("bytes", "fp8", group, rows)
@@ -61,6 +61,13 @@ def refuse(options: Options, *keys: str) -> None:
 
 def group_size(size: int | None) -> int | None:
     return None if size == -1 else size
+
+
+def block_size(options: Options, key: str) -> tuple[int, int]:
+    sizes = options[key].split("x") if isinstance(options[key], str) else options[key]
+    if len(sizes) != 2:
+        raise ValueError(f"{key} = {options[key]} is not two sizes.")
+    return int(sizes[0]), int(sizes[1])
 
 
 def integers(options: Options, key: str, default: int) -> Kind:
