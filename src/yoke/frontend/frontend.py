@@ -17,7 +17,7 @@ from yoke.frontend.generation import Generation
 from yoke.frontend.images.reader import ImageReader
 from yoke.frontend.tokenizer import Tokenizer, load_pretrained
 from yoke.frontend.validator import Validator
-from yoke.hub import locate
+from yoke.hub import locate, locate_tokenizer
 from yoke.log import show_logs
 from yoke.model_config import read_model_config
 
@@ -42,6 +42,7 @@ class Frontend:
         show_logs()
         self.config = config
         self._folder = folder = locate(config)
+        self._tokenizer_folder = locate_tokenizer(config) if config.tokenizer else folder
         self.model = model = read_model_config(folder, config)
         self.max_body_bytes = limits.MAX_BODY_BYTES_WITH_IMAGES if model.vision else limits.MAX_BODY_BYTES
         self.observer: Observer | None = None
@@ -132,4 +133,6 @@ class Frontend:
                 self.observer.ended(choice, time.monotonic())
 
     def _load_pretrained(self) -> Any:
-        return load_pretrained(self._folder, optional=self.config.load_format == "dummy")
+        return load_pretrained(
+            self._tokenizer_folder, model_folder=self._folder, optional=self.config.load_format == "dummy"
+        )
