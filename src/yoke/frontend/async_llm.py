@@ -53,12 +53,13 @@ class AsyncLLM:
         request_id: str | None = None,
         *,
         priority: int = 0,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """`generate` for the next turn of one conversation."""
 
         def validate() -> list[Request]:
-            prompt = self._frontend.chat.render(messages, variables=chat_template_kwargs)
+            prompt = self._frontend.chat.render(messages, tools=tools, variables=chat_template_kwargs)
             return self._frontend.validator.requests(
                 [prompt], sampling_params, priority=priority, add_special_tokens=False
             )

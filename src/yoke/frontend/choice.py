@@ -65,7 +65,7 @@ class Choice:
             sampler,
             request.priority,
             request.cache_salt,
-            request.grammar and request.grammar.deep_copy(),
+            request.grammar,
             request.images,
         )
 

@@ -54,7 +54,14 @@ class Frontend:
         try:
             pretrained = self._load_pretrained()
             self.tokenizer = Tokenizer(pretrained)
-            self.chat = ChatTemplate(pretrained, config.chat_template)
+            self.chat = ChatTemplate(
+                pretrained,
+                config.chat_template,
+                variables=config.default_chat_template_kwargs,
+                tool_call_parser=config.tool_call_parser,
+                reasoning_parser=config.reasoning_parser,
+                vision=model.vision,
+            )
             self.defaults = replace(
                 defaults, eos_tokens=defaults.eos_tokens | ({pretrained.eos_token_id} - {None})
             )

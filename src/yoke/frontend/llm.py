@@ -65,15 +65,17 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        tools: None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         lora_request: None = None,
     ) -> list[RequestOutput]:
         """One output for each conversation, in order."""
-        refuse_unsupported({"tools": tools, "lora_request": lora_request})
+        refuse_unsupported({"lora_request": lora_request})
         entries = checks.items("messages", messages)
         prompts = [
             self._frontend.chat.render(
                 conversation,
+                tools=tools,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 variables=chat_template_kwargs,
@@ -81,6 +83,8 @@ class LLM:
             )
             for conversation in (entries if entries and isinstance(entries[0], list | tuple) else [entries])
         ]
+        for prompt in prompts:
+            prompt["mm_processor_kwargs"] = mm_processor_kwargs or {}
         # The template has written the special tokens.
         return self._run(self._validate(prompts, sampling_params, None, add_special_tokens=False), use_tqdm)
 

@@ -37,6 +37,10 @@ def load_pretrained(folder: Path, *, model_folder: Path | None = None, optional:
     except Exception as error:  # the tokenizers library raises nothing narrower
         raise CheckpointError(f"Cannot load the tokenizer in {folder}: {error}") from None
 
+    # Older vision models keep the template that knows images apart, for their processor.
+    if (folder / "chat_template.json").exists() and not (folder / "chat_template.jinja").exists():
+        template = read_json(folder / "chat_template.json").get("chat_template")
+        pretrained.chat_template = template or pretrained.chat_template
     # Some checkpoints, GPT-2 among them, name these tokens only in the model's config.
     config = read_json((model_folder or folder) / "config.json")
     for name in ("bos_token", "eos_token"):

@@ -53,7 +53,7 @@ class ImageReader:
         self._allow_private = config.allow_private_media
         sizing = Sizing(vision.patch_size * vision.merge_size, vision.min_pixels, vision.max_pixels)
         try:
-            self._sizing = sizing.updated(getattr(config, "mm_processor_kwargs", {}))
+            self._sizing = sizing.updated(config.mm_processor_kwargs)
         except RequestError as error:
             raise StartError(str(error)) from None
 
