@@ -16,3 +16,13 @@ def server():
 @pytest.fixture(scope="session")
 def reference():
     return AutoTokenizer.from_pretrained(folder_of(SMOL))
+
+
+@pytest.fixture(scope="session")
+def proxied(checkpoint):
+    """A tiny model with no chat template on two ranks, set up as if behind a proxy."""
+    flags = ["-tp", 2, "--served-model-name", '<b>"tiny"</b>', "--enable-log-requests"]
+    flags += ["--root-path", "/llm/a/", "--allowed-origins", '["http://LocalHost:3000/"]']
+    with serving(checkpoint("gpt2-48"), *flags, api_key="secret") as server:
+        yield server
+        assert "Traceback" not in server.log, server.log

@@ -5,13 +5,13 @@ from contextlib import closing
 
 from yoke.config import EngineConfig
 from yoke.frontend.async_frontend import AsyncFrontend
-from yoke.server.listener import bind
+from yoke.server.listener import Listener
 from yoke.server.settings import ServerConfig
 
 
 def serve(config: EngineConfig, settings: ServerConfig) -> None:
     """Returns after a signal. Raises if the engine cannot start, or fails later."""
-    with bind(settings.host, settings.port) as listener:
+    with closing(Listener(settings)) as listener:
         frontend = AsyncFrontend(config)
         with closing(frontend.engine):
             from yoke.server.lifecycle import Server  # the HTTP stack is imported while the workers load

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import signal
-import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,7 +12,7 @@ import uvloop
 from yoke.errors import YokeError
 from yoke.frontend.async_frontend import AsyncFrontend
 from yoke.server.app import build_app
-from yoke.server.listener import listen, url
+from yoke.server.listener import Listener
 from yoke.server.settings import ServerConfig
 
 logger = logging.getLogger(__name__)
@@ -23,7 +22,7 @@ _IDLE_CONNECTION_SECONDS = 75  # longer than clients and proxies keep theirs, so
 
 
 class Server(uvicorn.Server):
-    def __init__(self, frontend: AsyncFrontend, settings: ServerConfig, listener: socket.socket) -> None:
+    def __init__(self, frontend: AsyncFrontend, settings: ServerConfig, listener: Listener) -> None:
         super().__init__(
             uvicorn.Config(
                 build_app(frontend, settings),
@@ -37,16 +36,17 @@ class Server(uvicorn.Server):
                 timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
             )
         )
+        self.config.load()
+        self.config.ssl = listener.tls
         self._frontend = frontend
-        self._drain_seconds = settings.shutdown_timeout
+        self._settings = settings
         self._listener = listener
-        self._url = url(listener)
         self._stopping = asyncio.Event()
         self._failure: YokeError | None = None
 
     def run_until_stopped(self) -> None:
-        listen(self._listener)
-        uvloop.run(self.serve([self._listener]))
+        self._listener.listen()
+        uvloop.run(self.serve([self._listener.socket]))
         if self._failure:
             raise self._failure
 
@@ -72,7 +72,9 @@ class Server(uvicorn.Server):
         frontend = self._frontend
         try:
             await asyncio.to_thread(frontend.wait_ready)
-            logger.info("Serving %s at %s", frontend.config.model, self._url)
+            logger.info("Serving %s at %s", frontend.config.model, self._listener.url)
+            for note in _notes(self._settings, self._listener):
+                logger.info(note)
             await frontend.wait_failed()
             self._failure = frontend.engine.failure
         except YokeError as error:
@@ -84,9 +86,9 @@ class Server(uvicorn.Server):
         if self._stopping.is_set() or self._frontend.health == "starting":
             self._stop()
             return
-        logger.info("Stopping. Open requests have %g s to finish.", self._drain_seconds)
+        logger.info("Stopping. Open requests have %g s to finish.", self._settings.shutdown_timeout)
         self._stopping.set()
-        asyncio.get_running_loop().call_later(self._drain_seconds, self._stop)
+        asyncio.get_running_loop().call_later(self._settings.shutdown_timeout, self._stop)
 
     def _stop(self) -> None:
         self._stopping.set()
@@ -96,3 +98,15 @@ class Server(uvicorn.Server):
     def _drop_connections(self) -> None:
         for connection in list(self.server_state.connections):
             connection.transport.abort()
+
+
+def _notes(settings: ServerConfig, listener: Listener) -> Iterator[str]:
+    """What would surprise someone who comes from vLLM, or who has opened the server to a network."""
+    if settings.host is None and not settings.uds:
+        yield "Only this machine can connect. Add --host 0.0.0.0 to let others in, as vLLM does by default."
+    if settings.api_key:
+        yield "Unlike in vLLM, /metrics and the other routes outside /v1 need the API key. /health does not."
+    elif listener.public and settings.ssl_cert_reqs != 2:
+        yield "There is no --api-key, so anyone who can reach this port can use the model."
+    if settings.ssl_ca_certs and not settings.ssl_cert_reqs:
+        yield "--ssl-ca-certs checks no client's certificate unless --ssl-cert-reqs is 1 or 2."

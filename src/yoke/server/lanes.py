@@ -1,0 +1,100 @@
+"""Where a request is prepared: on the event loop if that is surely quick, and else in a thread.
+
+Each kind of slow work has threads of its own, so that a crowd of hard grammars, or of images on a slow
+host, delays only its own kind. Lanes that compute are narrow, which leaves the cores to the workers.
+"""
+
+import asyncio
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal, TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+
+from yoke.errors import OverloadedError
+from yoke.server.body import parse_body, read_body
+from yoke.server.reply import Json
+
+Lane = Literal["text", "huge", "grammar", "image", "download"]
+Result = TypeVar("Result")
+
+_THREADS: dict[Lane, int] = {"text": 4, "huge": 2, "grammar": 4, "image": 4, "download": 32}
+_INLINE_BYTES = 4096  # plain text of this size takes about a millisecond to prepare
+_HUGE_BYTES = 2**20  # and of this size, about a second
+_URL = re.compile(r"\s*https?:", re.IGNORECASE)
+_GRAMMAR_FIELDS = (  # by how their names begin
+    "tools",
+    "functions",
+    "response_format",
+    "structured_outputs",
+    "structural_tag",
+    "guided_",
+    "bad_words",
+    "text",  # the Responses API's format
+    "output_",  # Anthropic's
+)
+
+
+class Lanes:
+    def __init__(self, most_waiting: int, most_bytes: int) -> None:
+        self._pools = {lane: ThreadPoolExecutor(count, f"yoke-{lane}") for lane, count in _THREADS.items()}
+        self._most_waiting, self._most_bytes = most_waiting, most_bytes
+        self._open: Counter[Lane] = Counter()
+
+    async def prepare(self, request: Request, work: Callable[[Json], Result]) -> Result:
+        """`work` on the request's body."""
+        data = await read_body(request, self._most_bytes)
+        if len(data) <= _INLINE_BYTES:
+            body, lane = _sort(data)
+            if lane == "text":
+                return work(body)
+        else:
+            body, lane = await self._run(_by_size(data), request, lambda: _sort(data))
+        return await self._run(lane, request, lambda: work(body))
+
+    async def _run(self, lane: Lane, request: Request, work: Callable[[], Result]) -> Result:
+        if self._open[lane] >= _THREADS[lane] + self._most_waiting:
+            raise OverloadedError("Too many requests like this one wait to be prepared. Try again later.")
+        done = asyncio.get_running_loop().run_in_executor(self._pools[lane], work)
+        left = asyncio.ensure_future(request.receive())  # after the body, only a disconnection can come
+        self._open[lane] += 1
+        try:
+            await asyncio.wait((done, left), return_when=asyncio.FIRST_COMPLETED)
+            if not done.done():
+                raise ClientDisconnect
+            return done.result()
+        finally:
+            self._open[lane] -= 1
+            done.cancel()  # work that has not begun never does
+            left.cancel()
+
+
+def _sort(data: bytes) -> tuple[Json, Lane]:
+    body = parse_body(data)
+    if any(isinstance(value, dict) and _is_image(value) for value in _values(body)):
+        linked = any(isinstance(value, str) and _URL.match(value) for value in _values(body))
+        return body, "download" if linked else "image"
+    constrained = any(value != [] and name.startswith(_GRAMMAR_FIELDS) for name, value in body.items())
+    return body, "grammar" if constrained and len(data) < _HUGE_BYTES else _by_size(data)
+
+
+def _by_size(data: bytes) -> Lane:
+    return "text" if len(data) < _HUGE_BYTES else "huge"
+
+
+def _is_image(part: Json) -> bool:
+    """In any of the APIs."""
+    kind = part.get("type")
+    return (isinstance(kind, str) and "image" in kind) or "image_url" in part or "multi_modal_data" in part
+
+
+def _values(root: Json) -> Iterator[Any]:
+    stack: list[Any] = [root]
+    while stack:
+        yield (value := stack.pop())
+        if isinstance(value, dict):
+            stack += value.values()
+        elif isinstance(value, list):
+            stack += value
