@@ -1,9 +1,18 @@
-"""Numbers for the CUDA kernels' tests, and the closeness that 16 bits allow."""
+"""Shapes and numbers for the CUDA back end's tests, and the closeness that 16 bits allow."""
 
 import torch
+from rigs import LLAMA
 
 from yoke.backends.cuda.packing import Packed
 from yoke.backends.weights import Quantized
+
+MOE = LLAMA | {
+    "model_type": "qwen3_moe",
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "mlp_only_layers": [0],
+}
 
 
 def noise(card, dtype, *shape):

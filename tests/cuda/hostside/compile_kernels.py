@@ -1,24 +1,38 @@
-"""`python compile_kernels.py ARCHITECTURE SHARED_BYTES FOLDER`: run the back end, compiling each launch.
+"""`python compile_kernels.py ARCHITECTURE SHARED_BYTES DTYPE FOLDER`: run the back end, compiling each launch.
 
-Nothing is executed, so no GPU is needed. Prints each variant's name and shared memory as JSON, and the
-names of those that were first needed after the start.
+Nothing is executed, so no GPU is needed. Prints as JSON what each variant needs of a card, and the names of
+those that were first launched after the start.
 """
 
 import json
+import re
+import subprocess
 import sys
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import triton
+from cuda_values import MOE, random_weight
 from rigs import GPT2, LLAMA, Rig, dummy_config, prompts
 from triton.backends.compiler import GPUTarget
 
+from yoke.backends.cuda.backend import CudaBackend
 from yoke.backends.cuda.card import Interpreter
 from yoke.protocol import Admission, Chunk, Step
 from yoke.sampling import Sampler
 
-ARCHITECTURE, SHARED_BYTES, FOLDER = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
-# A variant depends on the dtype, the head size's next power of two, and whether widths divide by 16.
-SHAPES = [GPT2 | {"vocab_size": 528}, LLAMA, LLAMA | {"head_dim": 256}]
+ARCHITECTURE, SHARED_BYTES, DTYPE, FOLDER = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], Path(sys.argv[4])
+# A variant depends on the format, on the next power of two of the head size and of the number of experts,
+# and on whether widths divide by 16. In all of these, the cases are like real models.
+REAL = {"vocab_size": 528, "hidden_size": 1024, "intermediate_size": 64, "moe_intermediate_size": 160}
+EXPERTS = MOE | REAL | {"num_experts": 65, "num_hidden_layers": 1, "mlp_only_layers": []}
+CASES = [  # a shape, the format of its matrices, and that of its experts
+    (GPT2 | {"n_embd": 128, "vocab_size": 528}, partial(random_weight, "fp8"), None),
+    (EXPERTS | {"head_dim": 128}, partial(random_weight, "int8"), None),
+    (EXPERTS | {"head_dim": 256}, *[partial(random_weight, "int4", group=32, padding=32)] * 2),
+    (LLAMA | REAL, None, None),
+]
 
 
 class Driver:
@@ -33,22 +47,34 @@ class Driver:
 
 
 class Target(Interpreter):
+    processors = 100
     shared_bytes = SHARED_BYTES
     has_bfloat16 = True
+    largest_rehearsal = sys.maxsize
 
 
-variants, late, run = {}, [], triton.JITFunction.run
+def backend_of(matrix_format, expert_format):
+    class Backend(CudaBackend):
+        def matrix(self, weight, bias=None, *, gated=False):
+            return super().matrix(matrix_format(*weight.shape) if matrix_format else weight, bias, gated=gated)
+
+        def experts(self, routing, weights):
+            if expert_format:
+                weights = [[expert_format(*each.shape) for each in next(iter(weights))]] * len(routing.held)
+            return super().experts(routing, weights)
+
+    return Backend
 
 
 def compile_only(kernel, *args, grid, warmup, **options):
     compiled = run(kernel, *args, grid=grid, warmup=True, **options)
-    launched[compiled.hash] = variants[compiled.hash] = (compiled.name, compiled.metadata.shared)
+    launched[compiled.hash] = variants[compiled.hash] = compiled
 
 
 def serve(runner):
     """Steps of other sizes and options than the rehearsal's."""
     sampler = Sampler(logit_bias={1: 1}, repetition_penalty=2, logprobs=0, prompt_logprobs=2)
-    for rows, length, settings in ((1, 1, sampler), (3, 16, sampler), (1, 130, Sampler())):
+    for rows, length, settings in ((1, 1, sampler), (3, 16, sampler), (1, 130, Sampler()), (3, 99, Sampler())):
         admissions = [Admission(row, prompts(length)[0], length, settings) for row in range(rows)]
         scores = settings.prompt_logprobs is not None
         chunks = [Chunk(row, 0, length, [], list(range(9)), True, scores) for row in range(rows)]
@@ -57,13 +83,24 @@ def serve(runner):
     runner.launch(Step(0, 0, [admission], [Chunk(0, 129, 130, [], list(range(9)), True, False)]))
 
 
+def describe(compiled):
+    (binary := FOLDER / "kernel.cubin").write_bytes(compiled.asm["cubin"])
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary], text=True)
+    spilled = int(re.search(r"STACK:(\d+)", usage)[1])
+    return {"name": compiled.name, "shared": compiled.metadata.shared, "spilled": spilled}
+
+
+variants, late, run = {}, [], triton.JITFunction.run
 triton.runtime.driver.set_active(Driver())
 triton.JITFunction.run = compile_only
-for dtype in ("bfloat16", "float16"):
-    for shape in SHAPES:
-        launched = {}
-        rig = Rig(dummy_config(FOLDER, shape, dtype=dtype), FOLDER, Target())
+for shape, *formats in CASES:
+    launched = {}
+    with (
+        mock.patch("rigs.CudaBackend", backend_of(*formats)),
+        mock.patch("torch.nn.functional.linear", lambda x, weight, bias: x.new_empty(len(x), len(weight))),
+    ):
+        rig = Rig(dummy_config(FOLDER, shape, dtype=DTYPE), FOLDER, Target())
         at_start = set(launched)
         serve(rig.runner)
-        late += [name for key, (name, _) in launched.items() if key not in at_start]
-print(json.dumps({"variants": list(variants.values()), "late": late}))
+    late += [compiled.name for key, compiled in launched.items() if key not in at_start]
+print(json.dumps({"variants": list(map(describe, variants.values())), "late": late}))
