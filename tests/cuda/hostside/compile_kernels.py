@@ -26,7 +26,7 @@ ARCHITECTURE, SHARED_BYTES, DTYPE, FOLDER = int(sys.argv[1]), int(sys.argv[2]), 
 # A variant depends on the format, on the next power of two of the head size and of the number of experts,
 # and on whether widths divide by 16. In all of these, the cases are like real models.
 REAL = {"vocab_size": 528, "hidden_size": 1024, "intermediate_size": 64, "moe_intermediate_size": 160}
-EXPERTS = MOE | REAL | {"num_experts": 65, "num_hidden_layers": 1, "mlp_only_layers": []}
+EXPERTS = MOE | REAL | {"num_experts": 80, "num_hidden_layers": 1, "mlp_only_layers": []}
 CASES = [  # a shape, the format of its matrices, and that of its experts
     (GPT2 | {"n_embd": 128, "vocab_size": 528}, partial(random_weight, "fp8"), None),
     (EXPERTS | {"head_dim": 128}, partial(random_weight, "int8"), None),

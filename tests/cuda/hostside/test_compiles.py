@@ -1,10 +1,9 @@
-"""Every variant of every kernel compiles for each generation of card, and fits its shared memory."""
+"""Every kernel compiles for each generation of card, and fits its shared memory and its registers."""
 
 import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,32 +11,23 @@ import pytest
 pytestmark = pytest.mark.triton
 
 HERE = Path(__file__).parent
-SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # most for one program
 KERNELS = {"_activate", "_add_and_norm", "_embed", "_attend", "_merge", "_store"}
 KERNELS |= {"_adjust", "_draw", "_score", "_tally"}
+KERNELS |= {"_expand", "_product", "_reorder", "_sum_splits"}
+KERNELS |= {"_combine", "_grouped_product", "_list_members", "_route"}
 
 
-@pytest.fixture(scope="module")
-def reports(tmp_path_factory):
-    def build(architecture, folder):
-        arguments = map(str, (architecture, SHARED_BYTES[architecture], folder))
-        path = os.pathsep.join([str(HERE.parents[1]), *sys.path])
-        env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": path}
-        return json.loads(
-            subprocess.check_output([sys.executable, HERE / "compile_kernels.py", *arguments], env=env)
-        )
-
-    with ThreadPoolExecutor() as pool:
-        return {each: pool.submit(build, each, tmp_path_factory.mktemp("model")) for each in SHARED_BYTES}
-
-
-@pytest.mark.parametrize("architecture", SHARED_BYTES)
-def test_kernels_compile_and_fit(reports, architecture):
-    variants = reports[architecture].result()["variants"]
-    assert {name for name, _ in variants} == KERNELS
-    assert [name for name, _ in variants].count("_attend") == 12  # 2 dtypes, 3 sizes of head, 2 tilings
-    assert max(shared for _, shared in variants) <= SHARED_BYTES[architecture]
-
-
-def test_nothing_compiles_once_a_worker_is_ready(reports):
-    assert reports[90].result()["late"] == []
+@pytest.mark.parametrize(
+    ("architecture", "shared_bytes", "dtype"),  # most for one program; sm_86 has that of sm_89
+    [(80, 163 << 10, "bfloat16"), (89, 99 << 10, "float16"), (90, 227 << 10, "bfloat16")],
+)
+def test_kernels_compile_at_the_start_and_fit(tmp_path, architecture, shared_bytes, dtype):
+    command = [sys.executable, HERE / "compile_kernels.py", architecture, shared_bytes, dtype, tmp_path]
+    path = os.pathsep.join([str(HERE.parents[1]), *sys.path])
+    env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": path}
+    report = json.loads(subprocess.check_output(list(map(str, command)), env=env))
+    variants = report["variants"]
+    assert {variant["name"] for variant in variants} == KERNELS
+    assert sum(variant["name"] == "_attend" for variant in variants) == 6  # 3 sizes of head, 2 tilings
+    assert [variant for variant in variants if variant["shared"] > shared_bytes or variant["spilled"]] == []
+    assert report["late"] == []

@@ -14,12 +14,13 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from yoke.backends.cuda.packing import HEIGHT_UNIT, Packed, read_plane
+from yoke.backends.cuda.packing import Packed, read_plane
 
 
 class Tiling(NamedTuple):
     rows: int
     outputs: int
+    warps: int
     stages: int
     resident: int  # programs on a processor that keep enough reads in flight
 
@@ -28,11 +29,12 @@ class Tiling(NamedTuple):
             "ROWS": self.rows,
             "OUTPUTS": self.outputs,
             "UNIFORM": matrix.group % (matrix.planes * matrix.depth) == 0,
+            "num_warps": self.warps,
             "num_stages": self.stages,
         }
 
 
-NARROW, WIDE = Tiling(16, 64, 4, 4), Tiling(64, 128, 3, 2)
+NARROW, WIDE = Tiling(16, 64, 4, 4, 4), Tiling(64, 128, 8, 3, 2)
 TELLING_ROWS = (WIDE.rows, 1)  # with the largest step, steps of these sizes launch every variant
 _FUSED_ROWS = 256  # about where 4 more bytes of traffic for each weight cost less than the slower product
 _LEAST_STEPS = 4  # of a split, or its pipeline would never fill
@@ -63,8 +65,8 @@ def multiply(x: Tensor, matrix: Packed, bias: Tensor | None, processors: int) ->
 def multiply_expanded(x: Tensor, matrix: Packed, bias: Tensor | None) -> Tensor:
     """torch's pool hands the same memory to one matrix after another."""
     weight = x.new_empty(matrix.height, matrix.columns)
-    _expand[matrix.steps, matrix.height // HEIGHT_UNIT](
-        weight, matrix.columns, *matrix.arguments, OUTPUTS=HEIGHT_UNIT, **matrix.constants
+    _expand[matrix.steps, matrix.height // NARROW.outputs](
+        weight, matrix.columns, *matrix.arguments, OUTPUTS=NARROW.outputs, **matrix.constants
     )
     return functional.linear(reorder(x, matrix), weight[: matrix.outputs], bias)
 
