@@ -12,7 +12,8 @@ from rigs import GPT2, dummy_config
 from serving import YOKE
 
 from yoke import LLM, StartError
-from yoke.cluster.plan import Device, make_plan, weight_bytes
+from yoke.cluster.footprint import weight_bytes
+from yoke.cluster.plan import Device, make_plan
 from yoke.config import EngineConfig
 from yoke.hub import locate
 from yoke.model_config import read_model_config
@@ -44,8 +45,8 @@ def test_bfloat16_is_refused_where_it_is_missing(tmp_path):
 def test_shapes_have_their_models_sizes(name, billions):
     config = EngineConfig(model=name, load_format="dummy")
     model = read_model_config(locate(config))
-    [shard] = make_plan(model, [Device(0, 1)], 1).shards
-    assert weight_bytes(config, model, shard) / 2e9 == pytest.approx(billions, abs=0.01)
+    plan = make_plan(model, [Device(0, 1)], 1)
+    assert weight_bytes(config, model, plan, 0) / 2e9 == pytest.approx(billions, abs=0.01)
     with pytest.raises(StartError, match="--load-format dummy"):
         locate(EngineConfig(model=name))
 

@@ -81,6 +81,8 @@ class Gpu(Card):
         if properties.major == 9 and str(torch.version.cuda).startswith("12."):
             # Triton 3.9 assembles for Hopper with CUDA 13's tool, whose code a driver for 12 refuses.
             os.environ.setdefault("TRITON_PTXAS_BLACKWELL_PATH", triton.knobs.nvidia.ptxas.path)
+        # For the vision encoder: cuDNN's attention builds a plan for each new shape, and images vary.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self.overlaps = self._pinned = pinned
         self._pool = torch.cuda.graph_pool_handle()
 

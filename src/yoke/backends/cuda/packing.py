@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from yoke.backends.weights import Quantized, Weight
+from yoke.backends.weights import GROUP_STEP, Quantized, Weight
 
 HEIGHT_UNIT = 128  # a multiple of the outputs of any program
 _PLANES = {"dense": 1, "int8": 2, "fp8": 2, "int4": 4}
@@ -50,6 +50,9 @@ class Packed:
         self.words = torch.zeros(shape, dtype=dtype if self.kind == "dense" else torch.int16, device=device)
         self.factors = torch.zeros(count, self.groups, self.height, dtype=torch.int32, device=device)
         self.order: Tensor | None = None  # [matrices, columns], as in `Quantized`
+        if isinstance(like, Quantized) and like.order is not None:
+            self.columns = math.ceil(self.columns / GROUP_STEP) * GROUP_STEP  # so that reordered rows align
+            self.order = self.factors.new_full((count, self.columns), -1)
 
     @property
     def arguments(self) -> tuple[Tensor, Tensor, int, int]:
@@ -68,15 +71,13 @@ class Packed:
                 self.factors[index, : weight.scales.shape[1], rows] = self._pair(weight, rows).T
             else:
                 self.words[index, :, rows] = self._cut(weight[rows])[:, :, 0]
-        if isinstance(weight, Quantized) and weight.order is not None:
-            if self.order is None:
-                columns = torch.arange(self.columns, dtype=torch.int32, device=self.words.device)
-                self.order = columns.repeat(len(self.words), 1)
-            self.order[index] = weight.order
+        if self.order is not None:
+            assert isinstance(weight, Quantized) and weight.order is not None
+            self.order[index, : len(weight.order)].copy_(weight.order)
 
     def _cut(self, rows: Tensor) -> Tensor:
         """[steps, rows, planes, depth], on the card."""
-        padding = self.steps * self.planes * self.depth - self.columns
+        padding = self.steps * self.planes * self.depth - rows.shape[1]
         padded = functional.pad(rows.to(self.words.device), (0, padding))
         return padded.reshape(len(rows), self.steps, self.planes, self.depth).transpose(0, 1)
 
