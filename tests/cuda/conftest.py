@@ -12,6 +12,7 @@ SETTINGS = {"TRITON_INTERPRET": "0" if os.environ.get("YOKE_TEST_GPU") else "1"}
 with mock.patch.dict(os.environ, SETTINGS):
     from rigs import LLAMA, dummy_config, open_backend
 
+    import yoke.backends.cuda.backend  # noqa: F401
     from yoke.backends.cuda.card import open_card
     from yoke.model_config import read_model_config
 

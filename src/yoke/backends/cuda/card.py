@@ -144,7 +144,11 @@ class Interpreter(Card):
     largest_rehearsal = 1
 
     def __init__(self) -> None:
+        from triton.runtime.interpreter import InterpreterOptions, interpreter_builder
+
         np.seterr(all="ignore")  # kernels count on infinities, and a GPU makes them in silence
+        # The interpreter works out whether each sum overflows, and then ignores it: a quarter of its time.
+        interpreter_builder.options = InterpreterOptions(sanitize_overflow=False)
 
     def upload(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
         return torch.from_numpy(array.copy()) if into is None else into.copy_(torch.from_numpy(array))
