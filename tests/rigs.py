@@ -15,7 +15,7 @@ from yoke.config import EngineConfig
 from yoke.core.messages import Add
 from yoke.core.scheduler import Scheduler
 from yoke.model_config import read_model_config
-from yoke.protocol import Allocate, Load, Step
+from yoke.protocol import Allocate, Load
 from yoke.sampling import Sampler
 from yoke.shard import Place
 from yoke.worker.runner import Runner
@@ -97,7 +97,7 @@ class Rig:
         updates = []
         while scheduler.requests:
             while len(flights) < depth and (flight := scheduler.schedule()):
-                flights.append((flight, self.runner.launch(Step(0, 0, flight.admissions, flight.chunks))))
+                flights.append((flight, self.runner.launch(flight.step(0))))
             flight, launch = flights.popleft()
             updates += [(update.request_id, update) for update in scheduler.retire(flight, launch.finish())]
         return by_request(updates)
