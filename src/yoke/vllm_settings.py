@@ -231,8 +231,10 @@ _TABLE: list[tuple[str, Rule]] = [
     ),
     # The server
     (
-        "served_model_name* disable_log_stats? enable_log_requests? shutdown_timeout",
-        Ignored("outside the server it has no use"),
+        "host port uds root_path served_model_name* api_key* ssl_certfile ssl_keyfile ssl_ca_certs "
+        "ssl_cert_reqs allowed_origins* allowed_methods* allowed_headers* allow_credentials? "
+        "disable_log_stats? enable_log_requests? shutdown_timeout",
+        Ignored("outside the server there is no use for it"),
     ),
     (
         "disable_log_requests? max_log_len enable_log_outputs? uvicorn_log_level log_config_file "
@@ -249,6 +251,7 @@ _TABLE: list[tuple[str, Rule]] = [
         "enable_tokenizer_info_endpoint? h11_max_incomplete_event_size h11_max_header_count",
         Ignored("the server has no such option"),
     ),
+    ("enable_metrics? output_tmp_dir", Ignored("run-batch listens nowhere, and writes only its output")),
     ("ssl_ciphers", Refused("TLS uses Python's default ciphers")),
 ]
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 from folders import windows_file
 
+from yoke.batch.settings import BatchConfig
 from yoke.cli.flags import read_engine_flags, read_flags
 from yoke.cli.main import build_parser, main
 from yoke.config import EngineConfig, flag
@@ -116,7 +117,9 @@ def test_flags_with_no_meaning_share_one_notice(notices, monkeypatch):
 
 @pytest.mark.parametrize("command", ["serve", "plan", "doctor", "run-batch", "bench throughput"])
 def test_each_ignored_or_refused_name_is_so_as_a_flag_and_as_a_keyword(command, notices):
-    own = {entry.name for entry in fields(ServerConfig)}
+    tables = {"serve": ServerConfig, "doctor": ServerConfig, "run-batch": BatchConfig}
+    own = {entry.name for entry in fields(tables.get(command, EngineConfig))}
+    assert {entry.name for entry in fields(ServerConfig)} <= FOREIGN.keys()
     assert not FOREIGN.keys() & {entry.name for entry in fields(EngineConfig)}
     assert {entry.name for entry in fields(EngineConfig)} >= YOKE_ONLY
     for name, foreign in FOREIGN.items():
@@ -231,12 +234,14 @@ def test_the_command_line_comes_before_the_file_and_that_before_defaults(tmp_pat
         (b"api-key:", "leave the server open"),
         (b"hf-overrides: {a: !!python/name:os.getcwd }", "not valid YAML"),
         (b"hf-overrides: &a {b: *a}", "more than"),
+        (b"", "it is empty"),
+        ("port:\xa01\nseed: 2".encode(), "no-break space"),
         (None, "No such file"),
     ],
 )
 def test_a_bad_file_is_named_with_its_line(tmp_path, capsys, data, words):
     path = tmp_path / "config.yaml"
-    if data:
+    if data is not None:
         path.write_bytes(data)
     assert words in (message := complaint(capsys, f"--config {path}")) and str(path) in message
 

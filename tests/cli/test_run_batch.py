@@ -77,7 +77,7 @@ def test_each_bad_line_gets_an_error_and_harms_no_other(runner, tmp_path, monkey
         (request("e").replace("POST", "GET"), "e", "POST"),
         (request("f", model="other"), "f", "--served-model-name"),
         (request("g", temperature=-1), "g", "temperature"),
-        (request("h", prompt="w1 " * 2000), "h", "maximum context length"),
+        (request("h", prompt="w1 " * 5000), "h", "maximum context length"),
         (request("i", prompt="w1 " * 20_000), None, "limit of 30000 bytes"),
         (request("j", prompt=["w1"] * 5, n=1000, temperature=1), "j", "--max-num-queued-reqs"),
         (request("good 0"), "good 0", "Line 1 has the same custom_id"),

@@ -28,6 +28,8 @@ def read_config_file(path: str) -> list[tuple[int, str, str | None]]:
             data = file.read(_MOST_BYTES + 1)
         if len(data) > _MOST_BYTES:
             raise ValueError(f"it is larger than the limit of {_MOST_BYTES} bytes")
+        if not data:
+            raise ValueError("it is empty")
         loader = _Loader(data)
         if (root := loader.get_single_node()) is None:
             return []
@@ -39,7 +41,8 @@ def read_config_file(path: str) -> list[tuple[int, str, str | None]]:
         return [(key.start_mark.line + 1, key.value, _text(loader, node)) for key, node in root.value]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise StartError(f"{path}, line {line}, is not valid YAML: {error.problem}.") from None
+        hint = " The file has a no-break space, as text from a web page may." if b"\xc2\xa0" in data else ""
+        raise StartError(f"{path}, line {line}, is not valid YAML: {error.problem}.{hint}") from None
     except yaml.reader.ReaderError as error:
         raise StartError(f"{path} is not UTF-8 text, at position {error.position}.") from None
     except (OSError, TypeError, ValueError, RecursionError) as error:
