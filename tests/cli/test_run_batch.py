@@ -47,7 +47,9 @@ def test_results_are_the_engines_own_in_the_inputs_order(runner, checkpoint, tmp
     lines = [request(prompt, prompt=prompt, max_tokens=n) for prompt, n in zip(prompts, lengths, strict=True)]
     messages = [{"role": "user", "content": prompts[0]}]
     lines.append(request("chat", "/v1/chat/completions", messages=messages, max_tokens=40, stream=True))
-    *rows, chat = answer(runner, save(tmp_path, lines))
+    body = {"input": prompts[0], "temperature": 0, "max_output_tokens": 16}
+    lines.append(json.dumps({"custom_id": 7, "url": "/v1/responses", "body": body}))
+    *rows, chat, response = answer(runner, save(tmp_path, lines))
 
     params = [SamplingParams(temperature=0, max_tokens=n, ignore_eos=True) for n in lengths]
     with LLM(checkpoint("llama-256")) as llm:
@@ -55,12 +57,13 @@ def test_results_are_the_engines_own_in_the_inputs_order(runner, checkpoint, tmp
     assert [row["custom_id"] for row in rows] == prompts
     assert [row["response"]["body"]["choices"][0]["text"] for row in rows] == texts
     assert chat["response"]["body"]["choices"][0]["message"]["content"].strip() == texts[0].strip()
+    assert (response["custom_id"], response["response"]["body"]["object"]) == (7, "response")
     assert all(row["error"] is None and row["response"]["status_code"] == 200 for row in rows)
     assert len({row["id"] for row in rows}) == len(rows)
 
 
 def test_each_bad_line_gets_an_error_and_harms_no_other(runner, tmp_path, monkeypatch):
-    monkeypatch.setattr(lines_module, "MAX_BODY_BYTES", 30_000)
+    monkeypatch.setattr(lines_module, "MOST_BYTES", 30_000)
     cases = [
         ("{", None, "not valid JSON"),
         ("[]", None, "Expected `object`"),

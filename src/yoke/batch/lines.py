@@ -11,7 +11,9 @@ from typing import Any
 import msgspec
 
 from yoke.errors import RequestError, YokeError
-from yoke.frontend.limits import MAX_BODY_BYTES
+from yoke.frontend import limits
+
+MOST_BYTES = limits.MAX_BODY_BYTES_WITH_IMAGES  # in a line
 
 
 class Entry(msgspec.Struct):
@@ -56,10 +58,10 @@ def _split(path: str) -> Iterator[tuple[int, bytes]]:
     """The lines that are not blank, with their numbers. One over the limit is cut, just past it."""
     try:
         with open(path, encoding="utf-8", errors="surrogateescape") as file:
-            for number, text in enumerate(iter(lambda: file.readline(MAX_BODY_BYTES + 1), ""), 1):
+            for number, text in enumerate(iter(lambda: file.readline(MOST_BYTES + 1), ""), 1):
                 if number == 1 and text.startswith(("\udcff\udcfe", "\udcfe\udcff")):
                     raise YokeError(f"{path} is in UTF-16. Save it as UTF-8.")
-                if len(text) > MAX_BODY_BYTES and not text.endswith("\n"):
+                if len(text) > MOST_BYTES and not text.endswith("\n"):
                     while (rest := file.readline(1 << 20)) and not rest.endswith("\n"):
                         pass
                 else:  # files that were joined have a BOM at each joint
@@ -71,8 +73,8 @@ def _split(path: str) -> Iterator[tuple[int, bytes]]:
 
 
 def _parse(data: bytes) -> tuple[str | int | None, Entry | RequestError]:
-    if len(data) > MAX_BODY_BYTES:
-        return None, RequestError(f"The line is larger than the limit of {MAX_BODY_BYTES} bytes.")
+    if len(data) > MOST_BYTES:
+        return None, RequestError(f"The line is larger than the limit of {MOST_BYTES} bytes.")
     custom_id = None
     try:
         data.decode()
@@ -87,7 +89,7 @@ def _parse(data: bytes) -> tuple[str | int | None, Entry | RequestError]:
     return custom_id, RequestError(f"The line {fault}.")
 
 
-def _first_use(seen: sqlite3.Connection, custom_id: Any, number: int) -> int:
+def _first_use(seen: sqlite3.Connection, custom_id: str | int, number: int) -> int:
     key = hashlib.blake2b(str(custom_id).encode(), digest_size=16).digest()
     if seen.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (key, number)).rowcount:
         return number

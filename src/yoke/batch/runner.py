@@ -21,6 +21,7 @@ from yoke.server.chat import ChatReply
 from yoke.server.completions import CompletionReply
 from yoke.server.errors import HttpError, describe, error_body
 from yoke.server.reply import Reply, ReplyKind, encode
+from yoke.server.responses import ResponseReply
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ _PREPARERS = 8  # threads, since a line may wait for an image
 _KINDS: dict[str, ReplyKind] = {
     "/v1/chat/completions": ChatReply,
     "/v1/completions": CompletionReply,
+    "/v1/responses": ResponseReply,
 }
 
 
@@ -50,7 +52,8 @@ class Runner:
         self._frontend.wait_ready()
         self._pool = ThreadPoolExecutor(_PREPARERS)
         self._slots: deque[_Slot] = deque()
-        self._preparing = self._sequences = self._held_bytes = 0
+        self._preparing: deque[tuple[_Slot, Future[Reply]]] = deque()
+        self._sequences = self._held_bytes = 0
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
@@ -75,17 +78,22 @@ class Runner:
     def _has_room(self) -> bool:
         """As many sequences wait as can run, so that a step never lacks one."""
         return (
-            self._preparing < _PREPARERS
+            len(self._preparing) < _PREPARERS
             and self._sequences < 2 * self._frontend.config.max_num_seqs
             and self._held_bytes < MOST_HELD_BYTES
         )
 
     def _take(self, line: Line) -> None:
         self._slots.append(slot := _Slot(line))
-        self._preparing += 1
         self._held_bytes += line.size
         future = self._pool.submit(self._prepare, line)
-        future.add_done_callback(lambda done: self._events.put(partial(self._start, slot, done)))
+        self._preparing.append((slot, future))
+        future.add_done_callback(lambda _: self._events.put(self._start_prepared))
+
+    def _start_prepared(self) -> None:
+        """In the file's order, on which the draws of --seed depend."""
+        while self._preparing and self._preparing[0][1].done():
+            self._start(*self._preparing.popleft())
 
     def _prepare(self, line: Line) -> Reply:
         if isinstance(entry := line.entry, RequestError):
@@ -106,7 +114,6 @@ class Runner:
         return kind(self._frontend, body, model)
 
     def _start(self, slot: _Slot, prepared: Future[Reply]) -> None:
-        self._preparing -= 1
         try:
             reply = prepared.result()
             wanted = sum(request.params.n for request in reply.requests)

@@ -17,7 +17,7 @@ class BareEngine:
     def __init__(self, config: EngineConfig) -> None:
         """Returns when the engine is ready."""
         folder = locate(config)
-        self.model = read_model_config(folder)
+        self.model = read_model_config(folder, config)
         self._updates: queue.SimpleQueue[list[Update]] = queue.SimpleQueue()
         self._ids = itertools.count()
         self._engine = Engine(config, self.model, folder, self._updates.put)

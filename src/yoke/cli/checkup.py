@@ -117,7 +117,7 @@ class Checkup:
 
     def _checkpoint(self) -> str:
         folder = locate(self._config, weights=False)
-        self._model = read_model_config(folder)
+        self._model = read_model_config(folder, self._config)
         if self._config.load_format == "dummy":
             return "the weights are made up"
         if not Path(self._config.model).expanduser().is_dir() and not any(folder.glob("*model*.[sb]*")):
