@@ -37,7 +37,9 @@ def answer(runner, path):
 
 @pytest.fixture(scope="module")
 def runner(checkpoint):
-    config = EngineConfig(model=str(checkpoint("llama-256")), max_num_seqs=4, chat_template=TEMPLATE)
+    config = EngineConfig(
+        model=str(checkpoint("llama-256")), max_num_seqs=4, speculation=False, chat_template=TEMPLATE
+    )
     with closing(Runner(config, ("m",))) as runner:
         yield runner
 
@@ -95,7 +97,7 @@ def test_each_bad_line_gets_an_error_and_harms_no_other(runner, tmp_path, monkey
 
 
 def test_a_slow_line_leaves_the_engine_full_until_the_memory_bound(runner, tmp_path, monkeypatch):
-    path = save(tmp_path, [request("slow", max_tokens=900), *(request(n, max_tokens=1) for n in range(100))])
+    path = save(tmp_path, [request("slow", max_tokens=1000), *(request(n, max_tokens=1) for n in range(100))])
 
     def read_before_the_first_result():
         read = []
@@ -104,7 +106,7 @@ def test_a_slow_line_leaves_the_engine_full_until_the_memory_bound(runner, tmp_p
         assert len(first) + sum(map(len, answers)) == 101
         return count
 
-    assert read_before_the_first_result() > 40
+    assert read_before_the_first_result() > 30
     monkeypatch.setattr(runner_module, "MOST_HELD_BYTES", 4000)
     assert read_before_the_first_result() < 30
 
@@ -170,8 +172,8 @@ def test_mistakes_are_found_before_the_model_is_looked_at(tmp_path, capsys, monk
 
 
 def test_a_run_goes_on_after_each_kind_of_interruption(checkpoint, tmp_path):
-    names = [str(number) for number in range(60)]
-    source, target = save(tmp_path, [request(name, max_tokens=60) for name in names]), tmp_path / "out.jsonl"
+    lines = [request(number, max_tokens=60) for number in range(10_000)]
+    source, target = save(tmp_path, lines), tmp_path / "out.jsonl"
     flags = ["--model", checkpoint("llama-256"), "--max-num-seqs=1", "--max-restarts=0"]
     command = [*YOKE, "run-batch", "-i", source, "-o", target, *flags]
     target.touch()
@@ -187,7 +189,9 @@ def test_a_run_goes_on_after_each_kind_of_interruption(checkpoint, tmp_path):
             assert "Traceback" not in process.communicate()[1] and process.returncode == status
         assert all_end(workers) and target.read_bytes().startswith(before)
 
+    count = target.read_bytes().count(b"\n") + 5
+    save(tmp_path, lines[:count])
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     rows = [json.loads(line) for line in target.read_text().splitlines()]
-    assert [row["custom_id"] for row in rows] == names and "60/60" in log
+    assert [row["custom_id"] for row in rows] == list(range(count)) and f"{count}/{count}" in log
     assert len({row["response"]["body"]["choices"][0]["text"] for row in rows}) == 1

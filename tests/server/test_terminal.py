@@ -104,6 +104,7 @@ def test_a_stream_that_is_cut_is_a_failure(scripted):
 def test_at_a_terminal_ctrl_c_and_errors_end_only_the_reply(scripted):
     keyboard, terminal = pty.openpty()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
     with subprocess.Popen([*YOKE, *scripted.command], stdin=terminal, env=ENV, **pipes) as process:
         try:
             os.write(keyboard, b"hang\n")

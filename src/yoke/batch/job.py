@@ -21,7 +21,8 @@ logger = logging.getLogger(__name__)
 def run_job(config: EngineConfig, settings: BatchConfig) -> None:
     assert settings.input_file and settings.output_file
     show_logs()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     total, lines = count_lines(settings.input_file), read_lines(settings.input_file, config.model)
     first = next(lines, None)  # an input that cannot be read leaves no output behind
     with closing(Results(settings.output_file)) as results:

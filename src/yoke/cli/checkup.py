@@ -160,6 +160,7 @@ class Checkup:
             model=_STAND_IN,
             load_format="dummy",
             hf_overrides={},
+            quantization=None,
             max_num_seqs=1,
             max_num_batched_tokens=16,
             max_model_len=None,
