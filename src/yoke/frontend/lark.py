@@ -67,12 +67,15 @@ def json(schema: Any, style: StructuredOutputsParams | None = None, *, lenient: 
     if lenient:
         options["lenient"] = True
     try:
-        if style and style.disable_additional_properties:
-            schema = _closed(schema)
-        schema = {**schema, "x-guidance": options | schema.get("x-guidance", {})}
-        return f"%json {jsonlib.dumps(schema, ensure_ascii=False, allow_nan=False)}"
+        text = jsonlib.dumps(schema, ensure_ascii=False, allow_nan=False)
+        schema = jsonlib.loads(checks.text("The JSON schema", text, limits.MAX_GRAMMAR_LENGTH))  # a copy
+        _close_objects(schema, style.disable_additional_properties if style else None)
+        schema["x-guidance"] = options | schema.get("x-guidance", {})
+        return f"%json {jsonlib.dumps(schema, ensure_ascii=False)}"
+    except RequestError:
+        raise
     except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"The JSON schema is not plain JSON: {error}.") from None
+        raise RequestError(f"The JSON schema is malformed: {error}.") from None
 
 
 def literal(text: str, tokenizer: Tokenizer) -> str:
@@ -112,21 +115,48 @@ def _parse(what: str, text: str) -> Any:
         raise RequestError(f"{what} is not valid JSON: {error}.") from None
 
 
-def _closed(schema: Any) -> Any:
-    """A copy in which objects that list their properties have no others, unless they say so."""
-    if isinstance(schema, list):
-        return [_closed(entry) for entry in schema]
-    if not isinstance(schema, Mapping):
-        return schema
-    copy: dict[str, Any] = {}
-    for key, value in schema.items():
-        if key in _NAMED_SCHEMAS and isinstance(value, Mapping):
-            copy[key] = {name: _closed(entry) for name, entry in value.items()}
-        else:
-            copy[key] = value if key in _DATA else _closed(value)
-    if "properties" in schema or "patternProperties" in schema:
-        copy.setdefault("additionalProperties", False)
-    return copy
+def _close_objects(schema: dict[str, Any], wanted: bool | None) -> None:
+    """Objects that list their properties get no others, unless they say so. Models would invent some."""
+    parts = _subschemas(schema)
+    if wanted or (wanted is None and not any(map(_needs_open_objects, parts))):
+        for part in parts:
+            if part.get("properties"):
+                part.setdefault("additionalProperties", False)
+
+
+def _needs_open_objects(part: dict[str, Any]) -> bool:
+    """Whether closing objects might leave no reply, or let one through that the schema forbids."""
+    listed, required = part.get("properties"), part.get("required")
+    # Each of these describes the same value, and none knows the others' properties.
+    descriptions = bool(listed or required) + len(part.keys() & {"anyOf", "oneOf", "$ref"})
+    if isinstance(joined := part.get("allOf"), list):
+        descriptions += len(joined)
+    return (
+        descriptions > 1
+        or ("oneOf" in part and "discriminator" not in part)
+        or "minProperties" in part
+        or (
+            isinstance(listed, dict)
+            and isinstance(required, list)
+            and any(str(name) not in listed for name in required)
+        )
+    )
+
+
+def _subschemas(schema: object) -> list[dict[str, Any]]:
+    found, pending = [], [schema]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, list):
+            pending += part
+        elif isinstance(part, dict):
+            found.append(part)
+            for key, value in part.items():
+                if key not in _DATA:
+                    pending += (
+                        value.values() if key in _NAMED_SCHEMAS and isinstance(value, dict) else [value]
+                    )
+    return found
 
 
 def _lark(text: str) -> str:

@@ -31,7 +31,7 @@ class StructuredOutputsParams:
     # For JSON:
     disable_any_whitespace: bool = False
     whitespace_pattern: str | None = None
-    disable_additional_properties: bool = False
+    disable_additional_properties: bool | None = None  # None disables them where that is safe
 
     field = "structured_outputs"  # the one that an error names
 
@@ -48,8 +48,9 @@ class StructuredOutputsParams:
         for name in ("regex", "grammar", "whitespace_pattern"):
             if getattr(self, name) is not None:
                 checks.text(name, getattr(self, name), limits.MAX_GRAMMAR_LENGTH)
-        for name in ("disable_any_whitespace", "disable_additional_properties"):
-            checks.boolean(name, getattr(self, name))
+        checks.boolean("disable_any_whitespace", self.disable_any_whitespace)
+        if self.disable_additional_properties is not None:
+            checks.boolean("disable_additional_properties", self.disable_additional_properties)
         if self.choice is not None:
             entries = checks.items("choice", self.choice, limits.MAX_ALTERNATIVES)
             self.choice = [checks.text("choice", entry) for entry in entries]
