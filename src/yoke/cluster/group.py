@@ -3,6 +3,7 @@
 import asyncio
 import io
 import logging
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
@@ -56,7 +57,7 @@ class Group:
         self._answers: asyncio.Queue[tuple[int, Report]] = asyncio.Queue()
         self._watchdog = Watchdog(len(self.plan.shards), load.config.worker_timeout, self._hung)
         self._probing: dict[int, str] = {}  # what each rank is trying
-        self._submitted = self._answered = 0
+        self._unanswered: deque[int] = deque()  # steps
         self._proved = self._ready = self._stopped = False
 
     async def prove(self) -> list[Proved]:
@@ -78,18 +79,18 @@ class Group:
 
     async def allocate(self, sizes: Allocate) -> list[Ready]:
         ready = await self._ask(sizes, Ready, "prepare their kernels")
-        self._submitted = 1  # the last self-test: a step with nothing in it
+        self._unanswered.append(0)  # the last self-test: a step with nothing in it
         await self._ask(Step(self.epoch, 0), StepResult, "answer an empty step", answers=1)
         self._ready = True
         self._watchdog.serving()
         return ready
 
     def submit(self, step: Step) -> None:
-        """Steps are numbered from 1. The first rank has the vision encoder."""
+        """The first rank has the vision encoder."""
         for digest, pixels in step.pixels.items():
             self._send(Pixels(0, digest, pixels))
         self._broadcast(msgspec.structs.replace(step, pixels={}))
-        self._submitted += 1
+        self._unanswered.append(step.number)
         self._watchdog.busy = True
 
     def send_masks(self, step: int, rows: dict[int, list[bytes]]) -> None:
@@ -131,9 +132,9 @@ class Group:
         self._watchdog.heard(rank, report.progress if isinstance(report, Heartbeat) else None)
         match report:
             case StepResult():
-                assert (report.epoch, report.number) == (self.epoch, self._answered)
-                self._answered += 1
-                self._watchdog.busy = self._answered < self._submitted
+                number = self._unanswered.popleft()
+                assert (report.epoch, report.number) == (self.epoch, number)
+                self._watchdog.busy = bool(self._unanswered)
                 self._pass_on(rank, report)
             case Notice():
                 self._broadcast(report)

@@ -1,0 +1,62 @@
+"""A real engine, with its workers, driven by the core's own messages."""
+
+import itertools
+import os
+import queue
+import signal
+
+import llguidance
+
+from yoke.config import EngineConfig
+from yoke.core.engine import Engine
+from yoke.core.messages import Add
+from yoke.hub import locate
+from yoke.model_config import read_model_config
+
+
+class Driver:
+    def __init__(self, model, **settings):
+        config = EngineConfig(model=str(model), distributed_executor_backend="mp", **settings)
+        folder, self._updates, self._ids = locate(config), queue.SimpleQueue(), itertools.count()
+        self.engine = Engine(config, read_model_config(folder, config), folder, self._updates.put)
+        self.engine.wait_ready()
+
+    @property
+    def counters(self):
+        return self.engine.snapshot().counters
+
+    def run(self, requests, kill_after=None):
+        """Each request's updates. A request is `Add`'s fields. The last rank dies after that many steps."""
+        adds = [Add(next(self._ids), **request) for request in requests]
+        replies = {add.request_id: [] for add in adds}
+        self.engine.send(adds)
+        for step in itertools.count():
+            if all(updates and updates[-1].finish for updates in replies.values()):
+                return list(replies.values())
+            if step == kill_after:
+                os.kill(self.engine.snapshot().ranks[-1].pid, signal.SIGKILL)
+            for update in self._updates.get(timeout=120):
+                replies[update.request_id].append(update)
+
+    def close(self):
+        self.engine.close()
+
+
+def joined(updates):
+    """The tokens, and the scores of the prompt and the tokens."""
+    assert updates[-1].error is None
+    scores = [score for update in updates for score in (update.prompt_scores or []) + (update.scores or [])]
+    return [token for update in updates for token in update.tokens], scores
+
+
+def numbered(vocab):
+    """A tokenizer for grammars that name their tokens, as `<[5]>`. Token 0 is its EOS."""
+
+    class Numbers:
+        eos_token_id, bos_token_id = 0, None
+        tokens = tuple(b"<%d>" % token for token in range(vocab))
+
+        def __call__(self, text):
+            return []
+
+    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(Numbers()), slices=[])
