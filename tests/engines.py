@@ -30,13 +30,13 @@ class Driver:
         adds = [Add(next(self._ids), **request) for request in requests]
         replies = {add.request_id: [] for add in adds}
         self.engine.send(adds)
-        for step in itertools.count():
-            if all(updates and updates[-1].finish for updates in replies.values()):
-                return list(replies.values())
-            if step == kill_after:
+        steps = itertools.count()
+        while not all(updates and updates[-1].finish for updates in replies.values()):
+            if next(steps) == kill_after:
                 os.kill(self.engine.snapshot().ranks[-1].pid, signal.SIGKILL)
             for update in self._updates.get(timeout=120):
                 replies[update.request_id].append(update)
+        return list(replies.values())
 
     def close(self):
         self.engine.close()

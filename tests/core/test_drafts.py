@@ -13,6 +13,7 @@ from folders import SMOL, folder_of
 from prose import PROSE
 from tokenizers import Tokenizer
 
+from yoke.config import EngineConfig
 from yoke.core import blocks
 from yoke.core.drafts import HOST_RIDGE, Drafter
 from yoke.core.ngrams import Ngrams
@@ -29,7 +30,7 @@ def words():
 
 def replay(prompt, reply):
     """The steps and rows that a lone request would take to write this reply."""
-    drafter, text = Drafter(8, HOST_RIDGE), prompt + reply
+    drafter, text = Drafter(EngineConfig(), HOST_RIDGE), prompt + reply
     request = SimpleNamespace(tokens=prompt[:], ngrams=None, last_read=len(text) - 1, sampler=Sampler())
     drafter.open(1)
     steps = rows = 0
@@ -88,7 +89,9 @@ def test_replies_are_the_same_with_drafts_as_under_a_load_that_allows_none(words
         drafted = [*driver.run(requests[:1]), *driver.run(requests[1:], kill_after=5)]
         assert driver.counters.restarts == 1
     assert list(map(joined, drafted)) == list(map(joined, plain))
-    assert len(drafted[0]) <= 10 and all(len(some) < len(each) for some, each in zip(drafted, plain, strict=True))
+    assert len(drafted[0]) <= 10 and all(
+        len(some) < len(each) for some, each in zip(drafted, plain, strict=True)
+    )
     assert str(banned)[1:-1] in str(joined(plain[0])[0]) and str(banned)[1:-1] not in str(joined(plain[1])[0])
     assert re.fullmatch(pattern, words.decode(joined(drafted[2])[0])) and drafted[2][-1].finish == "stop"
 

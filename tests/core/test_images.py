@@ -25,7 +25,7 @@ def request(*parts, **settings):
             coarse = np.random.default_rng(seed).integers(256, size=(rows, columns, 3), dtype=np.uint8)
             pixels = coarse.repeat(28, 0).repeat(28, 1).tobytes()
             images.append(Image(len(prompt) + 1, rows, columns, pixels, hashlib.sha256(pixels).digest()))
-            part = [VISION_START, *[IMAGE_TOKEN] * (rows * columns), VISION_END]  # noqa: PLW2901
+            part = [VISION_START, *[IMAGE_TOKEN] * (rows * columns), VISION_END]
         prompt += part
     sampler = Sampler(seed=1, logprobs=0, bad_words=((IMAGE_TOKEN,),), **settings)
     return {"prompt": prompt, "images": tuple(images), "max_tokens": 40, "sampler": sampler}
@@ -50,7 +50,10 @@ def errors(folder, request, updates):
     ],
 )
 def test_chunks_prefixes_preemption_and_recovery(checkpoint, shape, settings, tolerance):
-    folder, limits = checkpoint(shape), {"block_size": 16, "num_gpu_blocks_override": 12, "max_model_len": 160}
+    folder, limits = (
+        checkpoint(shape),
+        {"block_size": 16, "num_gpu_blocks_override": 12, "max_model_len": 160},
+    )
     requests = [
         request([1, 2], (5, 8, 0), [3]),
         request([1, 2], (5, 8, 0), [4], choice=1),  # its cached prefix ends inside the image

@@ -26,4 +26,7 @@ def test_a_grammar_and_bad_words_hold_through_drafts(tmp_path, dtype):
         outputs = [joined(updates) for updates in driver.run(requests)]
         assert 0 < driver.counters.accepted_tokens < driver.counters.draft_tokens
     assert outputs[0][0] == [5, 6, 7, 8, 5, 9, 0] and outputs[1][0] in ([3, 4] * 3, [4, 3] * 3)
-    assert worst_error(config, tmp_path, [(each["prompt"], None) for each in requests], outputs) < TOLERANCE[dtype]
+    assert (
+        worst_error(config, tmp_path, [(each["prompt"], None) for each in requests], outputs)
+        < TOLERANCE[dtype]
+    )

@@ -7,38 +7,39 @@ draws depend on nothing but the position and the logits, so the reply is the one
 import itertools
 import math
 
+from yoke.config import EngineConfig
 from yoke.core.ngrams import Ngrams
 from yoke.core.request import Request
 
 # The rows at which a step's arithmetic takes as long as reading the weights. Fewer come almost free.
 HOST_RIDGE, CARD_RIDGE = 6, 64
 _WORTHWHILE = 1.2  # the least gain, since the next step cannot be sent before one with a draft is done
+_HOPELESS = 0.1  # a chance
 
 
 class Drafter:
-    def __init__(self, longest: int, ridge: int) -> None:
-        self._longest, self._ridge = longest, ridge
-        self._load = 0
+    def __init__(self, config: EngineConfig, ridge: int) -> None:
+        self._longest = config.num_speculative_tokens if config.speculation else 0
+        self._most_rows = max(config.max_num_seqs, CARD_RIDGE)  # a card has no graph for more
+        self._ridge = ridge
 
     def open(self, load: int) -> bool:
         """Whether a step of this many requests has room for drafts. If not, no text is even looked at."""
-        self._load = load
-        return self._longest > 0 and load < self._ridge
+        self._load, self._room = load, min(self._longest, self._most_rows // load - 1)
+        return self._room > 0 and load < self._ridge
 
     def length(self, request: Request) -> int:
         """Of the draft that would bring the most tokens a second, if the whole step had the like."""
         ngrams = request.ngrams = request.ngrams or Ngrams()
         ngrams.follow(request.tokens)
-        length, tokens = 0, 1.0
-        best = _WORTHWHILE / self._duration(1)
-        for rows, chance in enumerate(
-            ngrams.chances(min(self._longest, request.last_read - len(request.tokens))), 2
-        ):
-            if chance < 0.1:
+        most = min(self._room, request.last_read - len(request.tokens))
+        length, tokens, best = 0, 1.0, _WORTHWHILE / self._duration(1)
+        for drafted, chance in enumerate(ngrams.chances(most), 1):
+            if chance < _HOPELESS:
                 break
             tokens += chance
-            if (rate := tokens / self._duration(rows)) > best:
-                length, best = rows - 1, rate
+            if (rate := tokens / self._duration(1 + drafted)) > best:
+                length, best = drafted, rate
         return length
 
     def draft(self, request: Request, room: int) -> tuple[int, ...]:

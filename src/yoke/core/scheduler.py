@@ -43,10 +43,10 @@ class Scheduler:
         self.running: list[Request] = []
         self.counters = Counters()
         self.pool = BlockPool(0)
+        self._config = config
         self._block_size = config.block_size
         self._caching = config.enable_prefix_caching
         self._max_rows = config.max_num_seqs
-        self._longest_draft = config.num_speculative_tokens if config.speculation else 0
         self._suspects: list[Request] = []
         self._arrivals = itertools.count()
 
@@ -55,7 +55,7 @@ class Scheduler:
 
         `budget` is the most tokens in a step, and `ridge` about how many cost no more than one.
         """
-        self._drafter = Drafter(self._longest_draft, ridge)
+        self._drafter = Drafter(self._config, ridge)
         self._scheduled = 0
         self.pool = BlockPool(blocks)
         self._stages, self._budget = stages, budget
