@@ -29,17 +29,17 @@ const PLOTS = [
   },
   {
     id: "first-token",
-    title: "Time to first token",
+    title: "To first token",
     unit: "ms",
     measure: meanMilliseconds("first_token"),
     detail: (now) => `${figure(now.prompt_tokens)} tokens read`,
   },
   {
     id: "between-tokens",
-    title: "Time between tokens",
+    title: "Between tokens",
     unit: "ms",
     measure: meanMilliseconds("between_tokens"),
-    detail: (now) => `${figure(now.generated_tokens)} written`,
+    detail: (now) => `${figure(now.generated_tokens)} tokens written`,
   },
 ].map((plot) => ({ ...plot, points: [], element: stamp("plot", { h2: plot.title, ".unit": plot.unit }) }));
 
