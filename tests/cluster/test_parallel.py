@@ -11,6 +11,7 @@ from prose import PROSE
 from yoke import LLM, SamplingParams
 from yoke.cluster.group import Group
 from yoke.errors import StartError
+from yoke.protocol import Step
 
 
 def split(name, tp, pp=1, **settings):
@@ -73,7 +74,7 @@ def test_a_step_with_no_requests_is_answered(checkpoint):
         engine, results = llm._frontend.engine, queue.Queue()
         group: Group = engine._steps._supervisor._group
         hear, group._hear = group._hear, results.put
-        engine._loop.call_soon_threadsafe(group.submit, [], [])
+        engine._loop.call_soon_threadsafe(group.submit, Step(group.epoch, 0))
         assert results.get(timeout=30).tokens == {}
         group._hear = hear
         assert max(mean_errors(llm, checkpoint("gpt2-48"), random_prompts(20))) < 0.015
