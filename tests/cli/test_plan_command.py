@@ -37,6 +37,13 @@ def test_unequal_cards_are_planned_with_no_weights_at_hand(weightless):
     assert result.returncode == 0 and "Recommended: -tp" in result.stdout
 
 
+def test_a_mixture_of_experts_is_planned_in_4_bits():
+    result = plan("Qwen3-30B-A3B", "--devices", "12G,12G,12G", "-q", "awq", "-tp", 3)
+    rows = [line.split() for line in result.stdout.splitlines() if re.match(r"\s+\d", line)]
+    assert [row[7] for row in rows] == ["0-42", "43-84", "85-127"]
+    assert result.returncode == 0 and "quantized by awq" in result.stdout
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [
