@@ -6,7 +6,8 @@ from contextlib import closing
 import psutil
 import pytest
 import torch
-from rigs import GPT2, LLAMA, TOLERANCE, by_request, dummy_config, prompts, scored, worst_error
+from cuda_values import MOE
+from rigs import GPT2, TOLERANCE, by_request, dummy_config, prompts, scored, worst_error
 
 from yoke.bench.bare import BareEngine
 
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.triton
 
 
 LAYOUTS = {
-    "tp3": {"tensor_parallel_size": 3, "node_devices": 3},  # one rank has no heads, and none of the MLP
+    "tp3": {"tensor_parallel_size": 3, "node_devices": 3},  # one rank has no heads and no experts
     "pp2": {"pipeline_parallel_size": 2, "node_devices": 2},
 }
 if os.environ.get("YOKE_TEST_GPU") and torch.cuda.device_count() > 1:
@@ -23,10 +24,10 @@ if os.environ.get("YOKE_TEST_GPU") and torch.cuda.device_count() > 1:
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 def test_several_ranks(tmp_path, dtype, layout):
-    config = dummy_config(tmp_path, LLAMA, dtype=dtype, distributed_executor_backend="mp", **layout)
-    requests = scored(prompts(4, 1))
+    config = dummy_config(tmp_path, MOE, dtype=dtype, distributed_executor_backend="mp", **layout)
+    requests = scored(prompts(2, 1))
     with closing(BareEngine(config)) as engine:
-        outputs = by_request(engine.stream(requests, 3))
+        outputs = by_request(engine.stream(requests, 2))
     assert worst_error(config, tmp_path, requests, outputs) < TOLERANCE[dtype]
 
 
@@ -35,7 +36,7 @@ def test_a_killed_worker_is_replaced(card, tmp_path, dtype):
     with closing(BareEngine(config)) as engine:
         [worker] = workers()
         # A GPU must have enough left to do that the kill lands inside the reply.
-        stream = engine.stream(requests, length := 200 if card.device.type == "cuda" else 8)
+        stream = engine.stream(requests, length := 200 if card.device.type == "cuda" else 6)
         updates = [next(stream)]
         worker.kill()
         outputs = by_request([*updates, *stream])

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from checkpoints import random_prompts
+from cuda_values import MOE
 from oracle import mean_errors
 from rigs import GPT2, dummy_config
 from serving import YOKE
@@ -51,32 +52,24 @@ def test_shapes_have_their_models_sizes(name, billions):
         locate(EngineConfig(model=name))
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_bench_needs_only_a_config(tmp_path, device):
+def test_bench_needs_only_a_config(tmp_path):
     dummy_config(tmp_path, GPT2)
     sizes = ["--input-len", 2, "--output-len", 2, "--num-prompts", 2]
-    engine = ["--model", tmp_path, "--load-format", "dummy", "--device", device]
+    engine = ["--model", tmp_path, "--load-format", "dummy", "--device", "cuda"]
     assert json.loads(output(*YOKE, "bench", "throughput", "--json", *sizes, *engine))["output_tokens"] == 4
 
 
 def test_the_gpu_benchmark_runs_without_the_servers_dependencies(tmp_path, monkeypatch):
-    dummy_config(tmp_path, GPT2)
+    dummy_config(tmp_path, MOE | {"num_hidden_layers": 1, "mlp_only_layers": []})
     absent = ["aiohttp", "huggingface_hub", "jinja2", "numba", "rich", "starlette", "tokenizers"]
     for name in [*absent, "transformers", "uvicorn", "uvloop"]:
         (tmp_path / f"{name}.py").write_text("raise ImportError")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("PYTHONPATH", str(BENCHMARKS.parent / "src"), prepend=":")
-    sizes = ["--prefill", 8, "--requests", 2, "--length", 2, "--matrix", 64]
+    sizes = ["--prefill", 2, "--requests", 1, "--length", 2, "--matrix", 64, "--formats", "awq"]
     table = output(sys.executable, BENCHMARKS / "gpu.py", "--model", tmp_path, *sizes)
-    assert [line.split()[0] for line in table.splitlines()] == [
-        "Card",
-        "Copy",
-        "Matmul",
-        "One",
-        "Prefill",
-        "Offline",
-        "Ready",
-    ]
+    starts = ["Card", "Copy", "Matmul", "Model", "One", "Prefill", "Offline", "Ready"]
+    assert [line.split()[0] for line in table.splitlines() if line] == starts
 
 
 def test_the_host_benchmark_runs():

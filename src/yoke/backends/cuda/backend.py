@@ -226,6 +226,7 @@ class CudaBackend(Backend):
         else:
             self._tokens = settings.new_empty(len(settings))
         self._collectives.broadcast(self._tokens)
+        # A row with a draft keeps any one of its draws, but no stand-in follows a draft.
         self._drawn.index_copy_(0, rows, self._tokens)
         return self._card.download(self._tokens).tolist
 
