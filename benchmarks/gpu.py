@@ -102,7 +102,9 @@ def measure(name: str, form: str, options: argparse.Namespace, bandwidth: float,
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", nargs="+", default=MODELS, help="built-in shapes, or folders with a config")
+    parser.add_argument(
+        "--model", nargs="+", default=MODELS, help="built-in shapes, or folders with a config"
+    )
     parser.add_argument("--formats", nargs="+", default=list(BITS), choices=BITS, help="of the weights")
     parser.add_argument("--prefill", type=int, default=8192, help="tokens in the long prompt")
     parser.add_argument("--requests", type=int, default=1000, help="in the offline run")

@@ -8,10 +8,11 @@ from yoke.backends.weights import Quantized
 
 MOE = LLAMA | {
     "model_type": "qwen3_moe",
+    "num_hidden_layers": 1,
+    "head_dim": 32,
     "num_experts": 2,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 24,
-    "mlp_only_layers": [0],
 }
 
 

@@ -22,7 +22,13 @@ SEEING = LLAMA | {
     "model_type": "qwen2_5_vl",
     "num_hidden_layers": 1,
     "rope_parameters": {"rope_type": "default", "rope_theta": 10, "mrope_section": [9, 14, 17]},
-    "vision_config": {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 20, "out_hidden_size": 138},
+    "vision_config": {
+        "depth": 1,
+        "hidden_size": 32,
+        "num_heads": 2,
+        "intermediate_size": 20,
+        "out_hidden_size": 138,
+    },
 }
 
 

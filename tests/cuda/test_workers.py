@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 from cuda_values import MOE
-from rigs import GPT2, TOLERANCE, by_request, dummy_config, prompts, scored, worst_error
+from rigs import GPT2, LLAMA, TOLERANCE, by_request, dummy_config, prompts, scored, worst_error
 
 from yoke.bench.bare import BareEngine
 
@@ -24,7 +24,8 @@ if os.environ.get("YOKE_TEST_GPU") and torch.cuda.device_count() > 1:
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 def test_several_ranks(tmp_path, dtype, layout):
-    config = dummy_config(tmp_path, MOE, dtype=dtype, distributed_executor_backend="mp", **layout)
+    shape = MOE if "tensor_parallel_size" in layout else LLAMA
+    config = dummy_config(tmp_path, shape, dtype=dtype, distributed_executor_backend="mp", **layout)
     requests = scored(prompts(2, 1))
     with closing(BareEngine(config)) as engine:
         outputs = by_request(engine.stream(requests, 2))

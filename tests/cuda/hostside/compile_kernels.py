@@ -1,4 +1,4 @@
-"""`python compile_kernels.py ARCHITECTURE SHARED_BYTES DTYPE FOLDER`: run the back end, compiling each launch.
+"""`python compile_kernels.py ARCHITECTURE SHARED_BYTES DTYPE FOLDER`: compile what the back end launches.
 
 Nothing is executed, so no GPU is needed. Prints as JSON what each variant needs of a card, and the names of
 those that were first launched after the start.
@@ -24,14 +24,15 @@ from yoke.sampling import Sampler
 
 ARCHITECTURE, SHARED_BYTES, DTYPE, FOLDER = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], Path(sys.argv[4])
 # A variant depends on the format, on the next power of two of the head size and of the number of experts,
-# and on whether widths divide by 16. In all of these, the cases are like real models.
-REAL = {"vocab_size": 528, "hidden_size": 1024, "intermediate_size": 64, "moe_intermediate_size": 160}
-EXPERTS = MOE | REAL | {"num_experts": 80, "num_hidden_layers": 1, "mlp_only_layers": []}
+# and on whether widths divide by 16. In all of these, the cases are like real models. The width is enough
+# for a product to be split.
+REAL = {"vocab_size": 528, "hidden_size": 640, "intermediate_size": 64, "moe_intermediate_size": 16}
+EXPERTS = MOE | REAL | {"num_experts": 80}
 CASES = [  # a shape, the format of its matrices, and that of its experts
     (GPT2 | {"n_embd": 128, "vocab_size": 528}, partial(random_weight, "fp8"), None),
     (EXPERTS | {"head_dim": 128}, partial(random_weight, "int8"), None),
     (EXPERTS | {"head_dim": 256}, *[partial(random_weight, "int4", group=32, padding=32)] * 2),
-    (LLAMA | REAL, None, None),
+    (LLAMA | REAL | {"num_hidden_layers": 1}, None, None),
 ]
 
 
@@ -56,7 +57,9 @@ class Target(Interpreter):
 def backend_of(matrix_format, expert_format):
     class Backend(CudaBackend):
         def matrix(self, weight, bias=None, *, gated=False):
-            return super().matrix(matrix_format(*weight.shape) if matrix_format else weight, bias, gated=gated)
+            return super().matrix(
+                matrix_format(*weight.shape) if matrix_format else weight, bias, gated=gated
+            )
 
         def experts(self, routing, weights):
             if expert_format:
@@ -74,13 +77,18 @@ def compile_only(kernel, *args, grid, warmup, **options):
 def serve(runner):
     """Steps of other sizes and options than the rehearsal's."""
     sampler = Sampler(logit_bias={1: 1}, repetition_penalty=2, logprobs=0, prompt_logprobs=2)
-    for rows, length, settings in ((1, 1, sampler), (3, 16, sampler), (1, 130, Sampler()), (3, 99, Sampler())):
+    for rows, length, settings in (
+        (1, 1, sampler),
+        (3, 16, sampler),
+        (1, 130, Sampler()),
+        (3, 99, Sampler()),
+    ):
         admissions = [Admission(row, prompts(length)[0], length, settings) for row in range(rows)]
         scores = settings.prompt_logprobs is not None
-        chunks = [Chunk(row, 0, length, [], list(range(9)), True, scores) for row in range(rows)]
+        chunks = [Chunk(row, 0, length, (), tuple(range(9)), 1, scores) for row in range(rows)]
         runner.launch(Step(0, 0, admissions, chunks))
     admission = Admission(0, prompts(130)[0], 130, Sampler())
-    runner.launch(Step(0, 0, [admission], [Chunk(0, 129, 130, [], list(range(9)), True, False)]))
+    runner.launch(Step(0, 0, [admission], [Chunk(0, 129, 130, (), tuple(range(9)), 1, False)]))
 
 
 def describe(compiled):

@@ -60,7 +60,7 @@ def test_bench_needs_only_a_config(tmp_path):
 
 
 def test_the_gpu_benchmark_runs_without_the_servers_dependencies(tmp_path, monkeypatch):
-    dummy_config(tmp_path, MOE | {"num_hidden_layers": 1, "mlp_only_layers": []})
+    dummy_config(tmp_path, MOE)
     absent = ["aiohttp", "huggingface_hub", "jinja2", "numba", "rich", "starlette", "tokenizers"]
     for name in [*absent, "transformers", "uvicorn", "uvloop"]:
         (tmp_path / f"{name}.py").write_text("raise ImportError")

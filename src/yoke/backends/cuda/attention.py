@@ -37,10 +37,11 @@ class Attention:
 
     def __init__(self, card: Card, heads: Heads) -> None:
         self._dims = max(64, triton.next_power_of_2(heads.size))
-        wide = self._dims > 128
-        self._long = Tiling(64, 32, 4, 3) if wide else Tiling(128, 64, 8, 3)
+        wide, hopper = self._dims > 128, card.shared_bytes > 200 << 10
+        # The largest that spill no registers. Before Hopper, keys pass through registers too.
+        self._long = Tiling(64 if wide else 128, 64 if self._dims <= (128 if hopper else 64) else 32, 8, 3)
         # Looking up the pages takes stages of its own: it needs five to have two tiles of keys in flight.
-        self._short = Tiling(16, 32 if wide else 64, 4, 5 if card.shared_bytes > 200 << 10 else 3)
+        self._short = Tiling(16, 32 if wide else 64, 4, 5 if hopper else 3)
         self.tile_tokens = max(1, self._long.rows // heads.group)
         programs = card.processors * _PROGRAMS_PER_PROCESSOR
         self.pieces = math.ceil(programs / max(1, _programs(heads, self._short)))

@@ -75,7 +75,9 @@ class CudaBackend(Backend):
         self.depth = 2 if collectives.capturable and card.overlaps else 1
         mode = "graphs" if self._graphed else "eager"
         self.description = f"cuda ({card.name}, {str(self.dtype).removeprefix('torch.')}, {mode})"
-        heads = Heads(place.shard.heads, place.shard.kv_heads, model.heads // model.kv_heads, model.head_size)
+        heads = Heads(
+            place.shard.heads, place.shard.kv_heads, model.heads // model.kv_heads, model.stored_head_size
+        )
         self._attention = Attention(card, heads)
         self._drawn = torch.zeros(config.max_num_seqs, dtype=torch.int64, device=card.device)  # by row
         self._milestones: deque[Event] = deque()
