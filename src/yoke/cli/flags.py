@@ -60,6 +60,9 @@ def read_engine_flags(arguments: argparse.Namespace) -> EngineConfig:
     model = arguments.positional_model
     if model is not None and vars(arguments).setdefault("model", model) != model:
         raise StartError(f"Two models are named: {model} and {arguments.model}. Give one.")
+    for name in ("api_key", "served_model_name"):  # they took one value once, and a model could follow
+        if "model" not in arguments and len(getattr(arguments, name, ())) > 1:
+            raise StartError(f"{flag(name)} took several values, and no model is named. Put the model first.")
     settings = _given(arguments, EngineConfig)
     for name, value in vars(arguments).items():
         if name.startswith(_FOREIGN_PREFIX):
