@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from yoke.backends.collectives import Staged
 from yoke.backends.cpu.backend import CpuBackend
-from yoke.backends.cuda.backend import CudaBackend
 from yoke.backends.network import Network
 from yoke.backends.reference.backend import ReferenceBackend
 from yoke.cluster.plan import Device, make_plan
@@ -76,6 +75,9 @@ def open_backend(config, model, card):
         return ReferenceBackend(model, place, alone), place
     if card is CPU:
         return CpuBackend(model, place, 1, -1, Network()), place
+    # Late, as Triton decides at import whether its kernels are interpreted.
+    from yoke.backends.cuda.backend import CudaBackend
+
     return CudaBackend(config, model, place, card, alone), place
 
 
