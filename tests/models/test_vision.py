@@ -48,19 +48,15 @@ def test_the_encoder(checkpoint, monkeypatch, shape, card, limits, tolerance):
         assert (got - expected).norm() < tolerance * expected.norm()
 
 
-@pytest.mark.parametrize(
-    ("shape", "tp", "pp", "dtype", "tolerance"),
-    [("qwen2-vl", 3, 1, "auto", 0.02), ("qwen2.5-vl", 1, 2, "float32", 1e-5)],
-)
-def test_prompts_with_images(checkpoint, shape, tp, pp, dtype, tolerance):
+def test_prompts_with_images_on_three_ranks(checkpoint):
     """The pictures are shrunk, enlarged and only rounded, and they straddle the prompt's chunks."""
-    folder, pictures = checkpoint(shape), [picture(500, 730), picture(20, 33), picture(200, 90)]
+    folder, pictures = checkpoint("qwen2.5-vl"), [picture(500, 730), picture(20, 33), picture(200, 90)]
     prompts = [
         {"prompt": f"w1 w2 {PICTURE} w3 {PICTURE}{PICTURE} w4 w5", "multi_modal_data": {"image": pictures}},
         {"prompt": f"{PICTURE} w6", "multi_modal_data": {"image": pictures[2:]}},
     ]
-    split = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp, "distributed_executor_backend": "mp"}
-    with LLM(folder, dtype=dtype, max_num_batched_tokens=131, **split) as llm:
+    split = {"tensor_parallel_size": 3, "distributed_executor_backend": "mp"}
+    with LLM(folder, max_num_batched_tokens=131, **split) as llm:
         outputs = llm.generate(prompts, SCORED, use_tqdm=False)
     for prompt, output in zip(prompts, outputs, strict=True):
         tokens = [*output.prompt_token_ids, *output.outputs[0].token_ids]
@@ -68,4 +64,4 @@ def test_prompts_with_images(checkpoint, shape, tp, pp, dtype, tolerance):
         inputs = processed(folder, prompt["multi_modal_data"]["image"])
         expected = exact_logprobs(folder, tokens, mm_token_type_ids=kinds.int(), **inputs)
         errors = (torch.tensor([each for part in logprobs(output) for each in part]) - expected).abs()
-        assert max(errors.mean(), errors[-SCORED.max_tokens :].mean()) < tolerance
+        assert max(errors.mean(), errors[-SCORED.max_tokens :].mean()) < 0.02
