@@ -25,31 +25,6 @@ from yoke import LLM, SamplingParams
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = re.findall(r"\w+", "the of and to in is that for it as was with be by on not he this are or his from")
-    "the",
-    "of",
-    "and",
-    "to",
-    "in",
-    "is",
-    "that",
-    "for",
-    "it",
-    "as",
-    "was",
-    "with",
-    "be",
-    "by",
-    "on",
-    "not",
-    "he",
-    "this",
-    "are",
-    "or",
-    "his",
-    "from",
-    "at",
-    "which",
-]
 PERSON = {
     "type": "object",
     "properties": {"name": {"type": "string"}, "friends": {"type": "array", "items": {"type": "string"}}},
