@@ -6,7 +6,6 @@ from collections import deque
 from dataclasses import replace
 
 from yoke.backends.collectives import Staged
-from yoke.backends.cpu.backend import CpuBackend
 from yoke.backends.network import Network
 from yoke.backends.reference.backend import ReferenceBackend
 from yoke.cluster.plan import Device, make_plan
@@ -74,6 +73,8 @@ def open_backend(config, model, card):
     if card is None:
         return ReferenceBackend(model, place, alone), place
     if card is CPU:
+        from yoke.backends.cpu.backend import CpuBackend  # a machine with a GPU may lack Numba
+
         return CpuBackend(model, place, 1, -1, Network()), place
     # Late, as Triton decides at import whether its kernels are interpreted.
     from yoke.backends.cuda.backend import CudaBackend
