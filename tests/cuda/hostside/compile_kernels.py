@@ -8,16 +8,14 @@ import json
 import re
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import triton
-from cuda_values import MOE, random_weight
+from cuda_values import MOE
 from rigs import GPT2, LLAMA, Rig, dummy_config, prompts
 from triton.backends.compiler import GPUTarget
 
-from yoke.backends.cuda.backend import CudaBackend
 from yoke.backends.cuda.card import Interpreter
 from yoke.protocol import Admission, Chunk, Step
 from yoke.sampling import Sampler
@@ -26,13 +24,14 @@ ARCHITECTURE, SHARED_BYTES, DTYPE, FOLDER = int(sys.argv[1]), int(sys.argv[2]), 
 # A variant depends on the format, on the next power of two of the head size and of the number of experts,
 # and on whether widths divide by 16. In all of these, the cases are like real models. The width is enough
 # for a product to be split.
-REAL = {"vocab_size": 528, "hidden_size": 640, "intermediate_size": 64, "moe_intermediate_size": 16}
-EXPERTS = MOE | REAL | {"num_experts": 80}
-CASES = [  # a shape, the format of its matrices, and that of its experts
-    (GPT2 | {"n_embd": 128, "vocab_size": 528}, partial(random_weight, "fp8"), None),
-    (EXPERTS | {"head_dim": 128}, partial(random_weight, "int8"), None),
-    (EXPERTS | {"head_dim": 256}, *[partial(random_weight, "int4", group=32, padding=32)] * 2),
-    (LLAMA | REAL | {"num_hidden_layers": 1}, None, None),
+REAL = {"vocab_size": 528, "hidden_size": 640, "intermediate_size": 256, "moe_intermediate_size": 256}
+EXPERTS = MOE | REAL | {"num_experts": 65}
+GPTQ = {"quantization_config": {"quant_method": "gptq", "desc_act": True}}
+CASES = [  # a shape, and --quantization
+    (GPT2 | {"n_embd": 128, "vocab_size": 528}, "fp8"),
+    (EXPERTS | {"head_dim": 256}, None),
+    (EXPERTS | {"head_dim": 128} | GPTQ, None),
+    (LLAMA | REAL | {"head_dim": 128, "num_hidden_layers": 1}, "int8"),
 ]
 
 
@@ -52,21 +51,6 @@ class Target(Interpreter):
     shared_bytes = SHARED_BYTES
     has_bfloat16 = True
     largest_rehearsal = sys.maxsize
-
-
-def backend_of(matrix_format, expert_format):
-    class Backend(CudaBackend):
-        def matrix(self, weight, bias=None, *, gated=False):
-            return super().matrix(
-                matrix_format(*weight.shape) if matrix_format else weight, bias, gated=gated
-            )
-
-        def experts(self, routing, weights):
-            if expert_format:
-                weights = [[expert_format(*each.shape) for each in next(iter(weights))]] * len(routing.held)
-            return super().experts(routing, weights)
-
-    return Backend
 
 
 def compile_only(kernel, *args, grid, warmup, **options):
@@ -101,13 +85,10 @@ def describe(compiled):
 variants, late, run = {}, [], triton.JITFunction.run
 triton.runtime.driver.set_active(Driver())
 triton.JITFunction.run = compile_only
-for shape, *formats in CASES:
+for shape, quantization in CASES:
     launched = {}
-    with (
-        mock.patch("rigs.CudaBackend", backend_of(*formats)),
-        mock.patch("torch.nn.functional.linear", lambda x, weight, bias: x.new_empty(len(x), len(weight))),
-    ):
-        rig = Rig(dummy_config(FOLDER, shape, dtype=DTYPE), FOLDER, Target())
+    with mock.patch("torch.nn.functional.linear", lambda x, weight, bias: x.new_empty(len(x), len(weight))):
+        rig = Rig(dummy_config(FOLDER, shape, dtype=DTYPE, quantization=quantization), FOLDER, Target())
         at_start = set(launched)
         serve(rig.runner)
     late += [compiled.name for key, compiled in launched.items() if key not in at_start]

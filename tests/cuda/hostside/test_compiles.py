@@ -18,11 +18,11 @@ KERNELS |= {"_combine", "_grouped_product", "_list_members", "_route"}
 
 
 @pytest.mark.parametrize(
-    ("architecture", "shared_bytes", "dtype"),  # most for one program; sm_86 has that of sm_89
+    ("architecture", "shared_bytes", "numbers"),  # most for one program; sm_86 has that of sm_89
     [(80, 163 << 10, "bfloat16"), (89, 99 << 10, "float16"), (90, 227 << 10, "bfloat16")],
 )
-def test_kernels_compile_at_the_start_and_fit(tmp_path, architecture, shared_bytes, dtype):
-    command = [sys.executable, HERE / "compile_kernels.py", architecture, shared_bytes, dtype, tmp_path]
+def test_kernels_compile_at_the_start_and_fit(tmp_path, architecture, shared_bytes, numbers):
+    command = [sys.executable, HERE / "compile_kernels.py", architecture, shared_bytes, numbers, tmp_path]
     path = os.pathsep.join([str(HERE.parents[1]), *sys.path])
     env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": path}
     report = json.loads(subprocess.check_output(list(map(str, command)), env=env))
