@@ -8,6 +8,8 @@ import numpy as np
 import pydantic
 import pytest
 from folders import SMOL, folder_of
+from tokenizers.normalizers import NFC
+from transformers import LlamaTokenizer
 
 from yoke import RequestError, StructuredOutputsParams
 from yoke.frontend import lark, limits
@@ -40,8 +42,6 @@ class Pet(pydantic.BaseModel):
 @pytest.fixture(scope="module")
 def words():
     """SmolLM2's tokenizer, with plain added tokens and a normalizer as Qwen's has them."""
-    from tokenizers.normalizers import NFC
-
     pretrained = load_pretrained(folder_of(SMOL))
     pretrained.add_tokens(["<think>", "</think>"])
     pretrained.backend_tokenizer.normalizer = NFC()
@@ -153,6 +153,16 @@ def test_fixed_text_has_its_usual_tokens(grammars, words):
     text = "Tokenization is unsurprisingly ambiguous."
     forced = grammars.matcher(StructuredOutputsParams(choice=[text])).deep_copy().compute_ff_tokens()
     assert forced == words.encode(text, False)
+
+
+def test_a_tokenizer_that_puts_a_space_first_adds_none_to_fixed_text():
+    pieces = ["</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab", "bb"]
+    merges = [("b", "b"), ("▁", "a"), ("a", "b")]
+    ids = {piece: token for token, piece in enumerate(pieces)}
+    pretrained = LlamaTokenizer(vocab=ids, merges=merges, unk_token="</s>", bos_token="</s>")
+    words = Tokenizer(pretrained)
+    matcher = Grammars(words, len(pieces), frozenset([0])).matcher(StructuredOutputsParams(choice=["abb aé"]))
+    assert words.pieces(matcher.deep_copy().compute_ff_tokens()) == ["a", "bb", "▁a", "<0xC3>", "<0xA9>"]
 
 
 def test_free_text_has_no_special_or_padding_tokens(grammars, words):

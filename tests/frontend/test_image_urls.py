@@ -1,77 +1,17 @@
 """Fetching. Every connection goes to this test's own server, on loopback or in a namespace of its own."""
 
 import asyncio
-import gzip
 import socket
-import threading
-import time
-from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler
-from socketserver import ThreadingTCPServer
 
 import namespaces
 import pytest
+from website import web
 
 from yoke import RequestError
 from yoke.frontend import limits
 from yoke.frontend.defaults import Defaults
 from yoke.frontend.images.fetch import is_public, read_urls
 from yoke.frontend.validator import Validator
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.reached.append(self.connection.getsockname()[0])
-        _, action, argument = self.path.split("/", 2)
-        with suppress(ConnectionError):
-            getattr(self, action)(argument)
-
-    def begin(self, status, **headers):
-        self.send_response(status)
-        for name, value in headers.items():
-            self.send_header(name.replace("_", "-"), value)
-        self.end_headers()
-
-    def size(self, count):
-        self.begin(200)
-        self.wfile.write(bytes(int(count)))
-
-    def claim(self, count):
-        self.begin(200, Content_Length=count)
-
-    def packed(self, count):
-        self.begin(200, Content_Encoding="gzip")
-        self.wfile.write(gzip.compress(bytes(int(count))))
-
-    def status(self, code):
-        self.begin(int(code))
-
-    def to(self, url):
-        self.begin(302, Location=url.replace("@", "://"))
-
-    def hops(self, count):
-        self.to("/size/3" if count == "1" else f"/hops/{int(count) - 1}")
-
-    def drip(self, _):
-        self.begin(200)
-        while True:
-            self.wfile.write(b"a")
-            time.sleep(0.02)
-
-    def log_message(self, *_):
-        pass
-
-
-@contextmanager
-def web(host):
-    with ThreadingTCPServer((host, 0), Handler) as server:
-        server.reached, server.port = [], server.server_address[1]
-        server.url = f"http://{host}:{server.port}"
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
 
 
 @pytest.fixture

@@ -105,7 +105,7 @@ def test_a_bad_call_raises_and_leaves_the_engine_usable(llm):
         llm.generate(["fine", [999999]])
     with pytest.raises(RequestError, match="1 entries for 2 prompts"):
         llm.generate(["a", "b"], [GREEDY])
-    with pytest.raises(RequestError, match="tools"):
+    with pytest.raises(RequestError, match="tool needs"):
         llm.chat([{"role": "user", "content": "Hi"}], tools=[{}])
     assert len(llm.generate("Hi", GREEDY)[0].outputs[0].token_ids) == 4
 

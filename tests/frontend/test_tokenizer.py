@@ -1,6 +1,8 @@
 import random
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tokenizers
@@ -44,6 +46,13 @@ chat.ChatTemplate(pretrained, None).render([dict(role="user", content="hi")])
 assert yoke.LLM and yoke.AsyncLLM and "torch" not in sys.modules
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_the_processors_template_outranks_only_the_tokenizers(tmp_path):
+    files = {"chat_template.json": b'{"chat_template": "old"}'}
+    assert load_pretrained(variant(tmp_path / "a", SMOL, files)).chat_template == "old"
+    files["chat_template.jinja"] = b"new"
+    assert load_pretrained(variant(tmp_path / "b", SMOL, files)).chat_template == "new"
 
 
 def test_a_folder_with_only_vocab_and_merges_loads(tmp_path):
@@ -91,6 +100,16 @@ def test_pieces_add_up_to_the_whole_decode(pretrained, tokenizer, skip):
         assert "".join(detokenize(tokenizer, tokens, skip)) == pretrained.decode(
             tokens, skip_special_tokens=skip
         )
+
+
+def test_other_threads_run_while_a_long_text_is_tokenized(tokenizer):
+    with ThreadPoolExecutor() as pool:
+        tokens, turns = pool.submit(tokenizer.encode, "Some words. " * 50_000, False), 0
+        while not tokens.done():
+            time.sleep(0.001)
+            turns += 1
+    assert len(tokens.result()) > 150_000
+    assert turns > 10
 
 
 def test_a_character_is_held_until_it_is_whole_or_the_text_ends(tokenizer):

@@ -117,6 +117,13 @@ def test_a_bad_word_is_banned_with_and_without_a_space_before_it(validate, token
     assert sorted(tokenizer.decode(list(word)) for word in words) == [" cat", " hot dog", "cat", "hot dog"]
 
 
+def test_settings_that_leave_no_first_token_are_refused(validate, tokenizer):
+    with pytest.raises(RequestError, match="bans every one"):
+        validate(allowed_token_ids=tokenizer.encode(" cat", False), bad_words=["cat"])
+    with pytest.raises(RequestError, match="min_tokens cannot be reached"):
+        validate(allowed_token_ids=[2, 7], min_tokens=1)
+
+
 def test_generation_config_gives_defaults_and_eos_ids(tmp_path):
     text = (
         '{\n"temperature": 0.6, "top_k": 20, "top_p": null,\n"max_new_tokens": 9, "eos_token_id": [5, 6]}\n'

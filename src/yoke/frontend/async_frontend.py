@@ -1,10 +1,8 @@
 """The front end on an event loop, behind a bounded queue. `AsyncLLM` and the server both use it."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import TypeVar
 
 from yoke.config import EngineConfig
 from yoke.core.messages import Update
@@ -13,11 +11,6 @@ from yoke.frontend.frontend import Frontend
 from yoke.frontend.generation import Generation
 from yoke.frontend.validator import Request
 
-# Far more than there are cores: a thread may only be waiting for an image's server.
-_PREPARING_THREADS = 128
-
-Prepared = TypeVar("Prepared")
-
 
 class AsyncFrontend(Frontend):
     _STREAMS = True
@@ -25,12 +18,7 @@ class AsyncFrontend(Frontend):
     def __init__(self, config: EngineConfig) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._failed = asyncio.Event()
-        self._preparers = ThreadPoolExecutor(_PREPARING_THREADS, "yoke-prepare")
         super().__init__(config, self._deliver)
-
-    async def prepare(self, validate: Callable[[], Prepared]) -> Prepared:
-        """Run a call to the validator off the loop, where a slow one holds up no other."""
-        return await asyncio.get_running_loop().run_in_executor(self._preparers, validate)
 
     def submit(self, requests: Sequence[Request], news: asyncio.Event, stream: bool) -> Generation:
         """Start the requests. `news` is set when there is something to read. The caller must `abort`."""

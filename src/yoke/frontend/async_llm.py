@@ -3,6 +3,7 @@
 import asyncio
 import weakref
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from os import PathLike
 from typing import Any, Self
@@ -19,6 +20,9 @@ from yoke.frontend.prompts import Prompt
 from yoke.frontend.validator import Request
 from yoke.keywords import engine_config
 
+# Far more than there are cores: a thread may only be waiting for an image's server.
+_VALIDATING_THREADS = 64
+
 
 class AsyncLLM:
     """A loaded model that serves many coroutines at once. It is made and ended like `LLM`."""
@@ -27,6 +31,7 @@ class AsyncLLM:
         self._frontend = AsyncFrontend(engine_config(model, settings))
         self._close = weakref.finalize(self, self._frontend.engine.close)
         self._frontend.wait_ready()
+        self._validating = ThreadPoolExecutor(_VALIDATING_THREADS, "yoke-validate")
         self._running: dict[str, Generation | None] = {}  # None while the prompt is being tokenized
         self._aborted_early: set[str] = set()
 
@@ -101,7 +106,7 @@ class AsyncLLM:
             raise RequestError(f"request_id {request_id!r} is in use.", "request_id")
         self._running[request_id] = None
         try:
-            [request] = await frontend.prepare(validate)
+            [request] = await asyncio.wrap_future(self._validating.submit(validate))
             kind = request.params.output_kind
             generation = frontend.submit([request], news, stream=kind is not RequestOutputKind.FINAL_ONLY)
             self._running[request_id] = generation

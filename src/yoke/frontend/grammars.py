@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _CACHED_GRAMMARS = 32
-_STACK_PER_CHARACTER = 2048
+_STACK_PER_CHARACTER = 2048  # bytes; nested brackets, the worst case, take about half of it
 _NOUNS = {
     "json": "JSON schema",
-    "json_object": "whitespace pattern",
+    "json_object": "whitespace pattern",  # all that could be at fault
     "regex": "regular expression",
     "choice": "list of choices",
     "grammar": "grammar",
@@ -90,6 +90,8 @@ class Grammars:
         if cause := matcher.get_error():
             if cause.startswith("NoExtension"):
                 raise RequestError(f"No text satisfies the {noun}.")
+            if noun != _NOUNS["grammar"]:  # the place is in Lark that the user never saw
+                cause = re.sub(r"^(at )?\d+\(\d+\): (failed to compile JSON schema: )?", "", cause)
             raise RequestError(f"The {noun} is invalid or not supported: {_brief(cause)}")
         return matcher
 

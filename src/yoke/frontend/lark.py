@@ -70,7 +70,9 @@ def json(schema: Any, style: StructuredOutputsParams | None = None, *, lenient: 
         text = jsonlib.dumps(schema, ensure_ascii=False, allow_nan=False)
         schema = jsonlib.loads(checks.text("The JSON schema", text, limits.MAX_GRAMMAR_LENGTH))  # a copy
         _close_objects(schema, style.disable_additional_properties if style else None)
-        schema["x-guidance"] = options | schema.get("x-guidance", {})
+        if not isinstance(own := schema.get("x-guidance", {}), dict):
+            raise checks.invalid("x-guidance", "an object", own)
+        schema["x-guidance"] = options | own
         return f"%json {jsonlib.dumps(schema, ensure_ascii=False)}"
     except RequestError:
         raise

@@ -115,11 +115,9 @@ def _response_format(value: object) -> dict[str, Any] | None:
             return {"json": schema}
         case {"type": "json_object"}:
             return {"json_object": True}
-        # The second layout is that of the Responses API.
-        case {"type": "json_schema", "json_schema": {"schema": schema}} | {
-            "type": "json_schema",
-            "schema": schema,
-        } if schema is not None:
+        case {"type": "json_schema", "json_schema": {"schema": schema}} if schema is not None:
+            return {"json": schema}
+        case {"type": "json_schema", "schema": schema} if schema is not None:  # as in the Responses API
             return {"json": schema}
         case {"type": "json_schema"}:
             raise RequestError("A response_format of type json_schema needs a schema.", "response_format")

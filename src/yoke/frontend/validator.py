@@ -187,13 +187,18 @@ class Validator:
         allowed = None
         if params.allowed_token_ids:
             allowed = frozenset(checks.token_ids("allowed_token_ids", params.allowed_token_ids, vocab_size))
+        bad_words = self._bad_words(params.bad_words) if params.bad_words else ()
+        if allowed:
+            allowed -= {word[0] for word in bad_words if len(word) == 1}
+            if not allowed:
+                raise RequestError("bad_words bans every one of allowed_token_ids.", "bad_words")
         if params.min_tokens and (allowed <= stop_tokens if allowed else len(stop_tokens) == vocab_size):
             raise RequestError("min_tokens cannot be reached when every token is a stop.", "stop_token_ids")
         # The best token alone always has this much probability, and a tinier top_p is 0 in float32.
         best_only = params.top_p <= 1 / vocab_size
         return Sampler(
             allowed_tokens=allowed,
-            bad_words=self._bad_words(params.bad_words) if params.bad_words else (),
+            bad_words=bad_words,
             logit_bias=params.logit_bias or {},
             stop_tokens=stop_tokens,
             min_tokens=min(params.min_tokens, self.max_model_len),
