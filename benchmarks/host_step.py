@@ -23,7 +23,6 @@ from yoke.backends.cuda.card import Interpreter, Output
 from yoke.backends.network import Rendezvous
 from yoke.cluster.plan import Device, make_plan
 from yoke.config import EngineConfig
-from yoke.core.drafts import CARD_RIDGE
 from yoke.core.messages import Add
 from yoke.core.scheduler import Scheduler
 from yoke.hub import SHAPES
@@ -65,7 +64,7 @@ def measure(requests: int, steps: int) -> tuple[list[float], list[float]]:
     context = 2 * (256 + steps)
     sizes = Allocate(requests * -(-context // config.block_size), context)
     runner, scheduler = open_runner(config, sizes), Scheduler(config)
-    scheduler.begin(sizes.blocks, 1, config.max_num_batched_tokens, CARD_RIDGE)
+    scheduler.begin(sizes.blocks, 1, config.max_num_batched_tokens)
     for index in range(requests):
         prompt = random.choices(range(16), k=random.randrange(192, 256))
         scheduler.add(Add(index, prompt, context - len(prompt), Sampler(seed=index, top_p=0.9)))

@@ -31,7 +31,9 @@ def words():
 def replay(prompt, reply):
     """The steps and rows that a lone request would take to write this reply."""
     drafter, text = Drafter(EngineConfig(), HOST_RIDGE), prompt + reply
-    request = SimpleNamespace(tokens=prompt[:], ngrams=None, last_read=len(text) - 1, sampler=Sampler())
+    request = SimpleNamespace(
+        tokens=prompt[:], ngrams=None, grammar=None, last_read=len(text) - 1, sampler=Sampler()
+    )
     drafter.open(1)
     steps = rows = 0
     while len(request.tokens) < len(text):

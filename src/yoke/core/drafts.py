@@ -30,6 +30,8 @@ class Drafter:
 
     def length(self, request: Request) -> int:
         """Of the draft that would bring the most tokens a second, if the whole step had the like."""
+        if request.grammar and request.grammar.slow:
+            return 0
         ngrams = request.ngrams = request.ngrams or Ngrams()
         ngrams.follow(request.tokens)
         most = min(self._room, request.last_read - len(request.tokens))
@@ -44,7 +46,8 @@ class Drafter:
 
     def draft(self, request: Request, room: int) -> tuple[int, ...]:
         """It holds no stop token, since nothing that follows one is of use."""
-        length = min(self.length(request), room)
+        if (length := min(self.length(request), room)) <= 0:
+            return ()
         assert request.ngrams
         guess, stops = request.ngrams.guess(request.tokens, length), request.sampler.stop_tokens
         return tuple(itertools.takewhile(lambda token: token not in stops, guess))

@@ -42,6 +42,14 @@ class Grammar:
     def compute(self) -> None:
         """llguidance lets go of the GIL for each mask."""
         began = time.thread_time()
+        try:
+            masks = self._compute()
+        except BaseException as error:  # a panic in Rust is no Exception, and no request may wait for ever
+            masks, self.error = [], f"{type(error).__name__}: {error}"
+        self._seconds = max((time.thread_time() - began) / (len(masks) or 1), self._seconds / 2)
+        self.masks, self.busy = masks, False
+
+    def _compute(self) -> list[bytes]:
         matcher = self._matcher = self._matcher or self._start.deep_copy()
         matcher.consume_tokens(list(self._unread))
         masks = [matcher.compute_bitmask()]
@@ -56,8 +64,7 @@ class Grammar:
                 if trial.is_error():
                     break
                 masks.append(mask)
-        self._seconds = max((time.thread_time() - began) / (len(masks) or 1), self._seconds / 2)
-        self.masks, self.busy = masks, False
+        return masks
 
 
 class GrammarThreads:

@@ -20,14 +20,12 @@ class Seat:
     row: int
     blocks: list[int]
     unsent: tuple[int, ...]  # the last of those, which the workers have yet to be told of
+    room: int  # positions that the blocks hold
     admitted: int  # leading tokens that no chunk needs to carry
     issued: int  # positions whose KV exists, or will once the steps in flight are done
-    published: int  # leading blocks that are in the prefix cache
+    publishes_at: int  # the end of its first block that is not in the prefix cache
     steps: int = 0  # in flight
-    draws: int = 0  # tokens that those steps will bring
-    unsure: bool = (
-        False  # or will not, after a draft or a void draw; nothing more is issued until they retire
-    )
+    unsure: bool = False  # of what they will bring, so nothing more is issued until they retire
     leaving: bool = False  # given up, and freed when the last of those steps retires
     shown: frozenset[bytes] = frozenset()  # the digests of the images in its last chunk
 
@@ -45,9 +43,9 @@ class Request:
         self.limit = self.prompt_length + add.max_tokens
         # The last token is drawn and never read, unless the request is only a prompt.
         self.last_read = max(self.limit - 1, self.prompt_length)
-        self.arrived = time.monotonic()
+        self.arrived: float | None = time.monotonic()  # until the first admission
         self.queued: float | None = None  # from the first admission until it has been delivered
-        self.cached_tokens: int | None = None  # set at the first admission
+        self.cached_tokens = 0  # at the first admission
         # Collected over the prompt's chunks. None when they are not wanted, or have been delivered.
         self.prompt_scores: list[Score] | None = None if add.sampler.prompt_logprobs is None else []
         self.images = add.images
@@ -77,8 +75,9 @@ class Request:
 
     def extend(self, tokens: list[int]) -> Finish | None:
         """Take drawn tokens. Returns why the request ends with them, if it does."""
-        self.tokens += tokens
-        self.crashes = 0
-        if tokens and tokens[-1] in self.sampler.stop_tokens:
-            return "stop"
+        if tokens:
+            self.tokens += tokens
+            self.crashes = 0
+            if tokens[-1] in self.sampler.stop_tokens:
+                return "stop"
         return "length" if len(self.tokens) == self.limit else None

@@ -14,7 +14,6 @@ import bisect
 import itertools
 import math
 import time
-from collections import deque
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 
@@ -122,30 +121,36 @@ class Scheduler:
             seat = request.seat
             assert seat is not None
             seat.steps -= 1
-            seat.draws -= chunk.draws
             update = None if request.ended else self._accept(request, seat, chunk, result)
-            if seat.unsure and not seat.steps:
-                seat.issued = seat.admitted = len(request.tokens) - 1
-                seat.unsure = False
-            if seat.leaving and not seat.steps:
-                self._leaving -= 1
-                self._free(request, seat)
+            if not seat.steps:
+                self._settle(request, seat)
             if update:
                 updates.append(update)
                 if update.finish:
                     self.end(request.id)
         return updates
 
+    def _settle(self, request: Request, seat: Seat) -> None:
+        """Its last step has retired."""
+        if seat.leaving:
+            self._leaving -= 1
+            self._free(request, seat)
+        elif seat.unsure:
+            seat.issued = seat.admitted = len(request.tokens) - 1
+            seat.unsure = False
+
     def _fill(self, flight: Flight) -> None:
-        turns = deque(self.running)
-        admitting = True
-        while flight.tokens < self._budget:
-            if admitting and self.waiting and (not turns or self.waiting[0].priority < turns[0].priority):
-                admitting = self._admit(self.waiting[0], flight)
-            elif turns:
-                admitting &= self._advance(turns.popleft(), flight)
-            else:
-                break
+        """In order of priority, and within one, those that run before those that wait."""
+        admitting, waiting, budget = True, self.waiting, self._budget
+        for request in self.running[:]:
+            while waiting and admitting and waiting[0].priority < request.priority and flight.tokens < budget:
+                admitting = self._admit(waiting[0], flight)
+            if flight.tokens >= budget:
+                return
+            if not self._advance(request, flight):
+                admitting = False
+        while waiting and admitting and flight.tokens < budget:
+            admitting = self._admit(waiting[0], flight)
 
     def _admit(self, request: Request, flight: Flight) -> bool:
         """Seat a waiting request, with blocks for all its tokens. False if it has to wait."""
@@ -160,13 +165,20 @@ class Scheduler:
                 return False
 
         cached = len(hits) * self._block_size
-        if request.cached_tokens is None:
+        if request.arrived is not None:
             request.cached_tokens, request.queued = cached, time.monotonic() - request.arrived
+            request.arrived = None
             self.counters.prefix_queries += request.prompt_length * self._caching
             self.counters.prefix_hits += cached
         row = self._rows.pop()
         request.seat = Seat(
-            row, blocks, tuple(blocks), admitted=len(request.tokens), issued=cached, published=len(hits)
+            row,
+            blocks,
+            unsent=tuple(blocks),
+            room=len(blocks) * self._block_size,
+            admitted=len(request.tokens),
+            issued=cached,
+            publishes_at=cached + self._block_size,
         )
         _remove(self.waiting, request)
         bisect.insort(self.running, request, key=_rank)
@@ -178,8 +190,7 @@ class Scheduler:
         key, stop = request.key(index, self._block_size), (index + 1) * self._block_size
         return any(
             other.seat
-            and other.seat.published <= index
-            and stop <= other.prompt_length
+            and other.seat.publishes_at <= stop <= other.prompt_length
             and other.key(index, self._block_size) == key
             for other in self.running
         )
@@ -192,38 +203,56 @@ class Scheduler:
         if seat.unsure or (request.grammar and not self.masks.can_join(request, request.grammar, seat)):
             return True
         start, known = seat.issued, len(request.tokens)
-        if self._stages == 1:  # the worker keeps the token that it draws, and can go on at once
-            known += seat.draws
-        elif known == start + 1 and len(flight.chunks) * self._stages >= len(self.running):
-            return True  # requests that decode are spread over the steps in flight, to keep each stage busy
-        stop = known if known < request.last_read else request.last_read
-        if stop - start > 1:  # there is always budget for one token
-            stop = min(stop, start + self._budget - flight.tokens)
-        if stop <= start:
+        if start < known:
+            if (chunk := self._known_chunk(request, seat, flight)) is None:
+                return True
+        elif self._stages == 1 and start < request.last_read:
+            # A step in flight draws this token. The worker keeps it, and so can go on at once.
+            chunk = Chunk(seat.row, start, start + 1, (), (), 1, False)
+        else:
             return True
-        if stop > len(seat.blocks) * self._block_size:
-            while (blocks := self.pool.take(self._blocks_for(stop) - len(seat.blocks))) is None:
+        stop = chunk.stop
+        if stop > seat.room:
+            while not self._grow(seat, stop):
                 if not self._preempt() or request.seat is None:
                     return False
-            seat.blocks += blocks
-            seat.unsent += tuple(blocks)
-
-        tokens = tuple(request.tokens[start:stop]) if seat.admitted <= start < len(request.tokens) else ()
-        draws = 1 if stop == known < request.limit else 0
-        score_prompt = request.prompt_scores is not None and start < request.prompt_length - 1
-        chunk = Chunk(seat.row, start, stop, tokens, seat.unsent, draws, score_prompt)
-        if self._drafting and tokens and draws and not seat.steps:
-            self._add_draft(request, seat, chunk, self._budget - flight.tokens - (stop - start))
-        if request.grammar and draws:
-            self.masks.owe(flight.number, request, stop, chunk.tokens[stop - start :])
+        if seat.unsent:
+            chunk.blocks, seat.unsent = seat.unsent, ()
+        if request.grammar and chunk.draws:
+            draft = chunk.tokens[len(chunk.tokens) + 1 - chunk.draws :]
+            self.masks.owe(flight.number, request, stop - len(draft), draft)
         if request.images:
             _show_images(request, seat, chunk, flight)
         flight.chunks.append(chunk)
         flight.requests.append(request)
-        flight.tokens += chunk.stop - start
-        seat.issued, seat.unsent = chunk.stop, ()
+        flight.tokens += stop - start
+        seat.issued = stop
         seat.steps += 1
-        seat.draws += chunk.draws
+        return True
+
+    def _known_chunk(self, request: Request, seat: Seat, flight: Flight) -> Chunk | None:
+        """Over tokens that the core has, and perhaps a guess at some more."""
+        start, known, stages = seat.issued, len(request.tokens), self._stages
+        if stages > 1 and known == start + 1 and len(flight.chunks) * stages >= len(self.running):
+            return None  # requests that decode are spread over the steps in flight, to keep each stage busy
+        end = start + self._budget - flight.tokens
+        stop = min(known, end)
+        tokens = tuple(request.tokens[start:stop]) if start >= seat.admitted else ()
+        draws = int(stop == known < request.limit)
+        if self._drafting and tokens and draws and not seat.steps:
+            # No request is preempted for a guess.
+            end = min(end, seat.room + self.pool.free * self._block_size)
+            if draft := self._drafter.draft(request, end - stop):
+                tokens, stop, draws, seat.unsure = tokens + draft, stop + len(draft), 1 + len(draft), True
+        score_prompt = request.prompt_scores is not None and start < request.prompt_length - 1
+        return Chunk(seat.row, start, stop, tokens, (), draws, score_prompt)
+
+    def _grow(self, seat: Seat, stop: int) -> bool:
+        if (blocks := self.pool.take(self._blocks_for(stop - seat.room))) is None:
+            return False
+        seat.blocks += blocks
+        seat.unsent += tuple(blocks)
+        seat.room = len(seat.blocks) * self._block_size
         return True
 
     def _awaits_draft(self) -> bool:
@@ -235,22 +264,8 @@ class Scheduler:
         return self._stages == 1 and any(
             seat.unsure or self._drafter.length(request)
             for request in self.running
-            if (seat := request.seat) and seat.draws
+            if (seat := request.seat) and seat.steps and seat.issued >= len(request.tokens)
         )
-
-    def _add_draft(self, request: Request, seat: Seat, chunk: Chunk, room: int) -> None:
-        """Lengthen a chunk that draws. No request is preempted for a guess."""
-        if request.grammar and request.grammar.slow:
-            return
-        room = min(room, (len(seat.blocks) + self.pool.free) * self._block_size - chunk.stop)
-        if draft := self._drafter.draft(request, room):
-            chunk.stop += len(draft)
-            chunk.tokens += draft
-            chunk.draws += len(draft)
-            blocks = self.pool.take(max(self._blocks_for(chunk.stop) - len(seat.blocks), 0)) or []
-            seat.blocks += blocks
-            chunk.blocks += tuple(blocks)
-            seat.unsure = True
 
     def _accept(self, request: Request, seat: Seat, chunk: Chunk, result: StepResult) -> Update | None:
         """Take in what a step computed for a request."""
@@ -268,20 +283,26 @@ class Scheduler:
             seat.unsure = True
             return None
 
-        finish = request.extend(tokens) if tokens or chunk.stop == request.limit else None
-        computed = chunk.stop - chunk.draws + len(tokens)
-        while (seat.published + 1) * self._block_size <= computed and self._caching:
-            self.pool.publish(seat.blocks[seat.published], request.key(seat.published, self._block_size))
-            seat.published += 1
-        if not (tokens or finish):
+        finish = request.extend(tokens)
+        if chunk.stop >= seat.publishes_at:
+            self._publish(request, seat, chunk.stop - chunk.draws + len(tokens))
+        if not tokens and chunk.stop < request.limit:
             return None
 
-        scores = result.scores[chunk.row][: len(tokens)] if chunk.row in result.scores else None
-        update = Update(request.id, tokens, scores, None, request.cached_tokens or 0, finish)
+        update = Update(request.id, tokens, None, None, request.cached_tokens, finish)
+        if chunk.row in result.scores:
+            update.scores = result.scores[chunk.row][: len(tokens)]
         if request.queued is not None:
             update.queued, update.prompt_scores = request.queued, request.prompt_scores
             request.queued = request.prompt_scores = None
         return update
+
+    def _publish(self, request: Request, seat: Seat, computed: int) -> None:
+        size = self._block_size
+        while seat.publishes_at <= computed and self._caching:
+            index = seat.publishes_at // size - 1
+            self.pool.publish(seat.blocks[index], request.key(index, size))
+            seat.publishes_at += size
 
     def _preempt(self) -> bool:
         """Make room, at the cost of the last running request. False if the room comes only later."""

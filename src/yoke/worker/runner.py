@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
+from itertools import compress
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -64,19 +65,21 @@ class Runner:
     def _read_out(
         self, chunks: Sequence[Chunk], result: StepResult, catch_up: CatchUp
     ) -> Iterator[Callable[[], None]]:
-        starts = self._batch.starts[: len(chunks) + 1].tolist()
+        ends = (self._batch.starts[1 : len(chunks) + 1] - 1).tolist()  # each chunk's last index in the batch
         checks: list[Chunk] = []  # a chunk cut short at each position of its draft
         picks: list[int] = []
-        for index in [index for index, chunk in enumerate(chunks) if chunk.score_prompt or chunk.draws > 1]:
-            chunk = chunks[index]
-            offset = starts[index] - chunk.start
+        for chunk, end in compress(
+            zip(chunks, ends, strict=True), [c.score_prompt or c.draws > 1 for c in chunks]
+        ):
+            offset = end + 1 - chunk.stop
             if chunk.score_prompt:
                 yield self._score_prompt(chunk, offset, result)
             for draws, stop in enumerate(range(chunk.stop - chunk.draws + 1, chunk.stop), 1):
                 checks.append(replace(chunk, stop=stop, draws=draws))
                 picks.append(offset + stop - 1)
-        lasts = [chunk for chunk in chunks if chunk.draws]
-        picks += [stop - 1 for chunk, stop in zip(chunks, starts[1:], strict=True) if chunk.draws]
+        drawing = [chunk.draws for chunk in chunks]
+        lasts = list(compress(chunks, drawing))
+        picks += compress(ends, drawing)
 
         drawn: list[int] = []
         for some, their_picks in zip(self._slices(checks + lasts), self._slices(picks), strict=True):
