@@ -100,3 +100,8 @@ def test_a_name_outranks_a_pattern_and_a_pattern_a_class(read):
     groups = (W4, packed_group(["re:.*mlp"], 4, 64), packed_group([f"{BLOCK}.mlp.up_proj"], 4, 32))
     names = ("lm_head", f"{BLOCK}.mlp.down_proj", f"{BLOCK}.mlp.up_proj")
     assert [read(compressed_config(*groups)).scheme(name).group for name in names] == [128, 64, 32]
+
+
+def test_a_lone_scheme_serves_modules_that_were_renamed(read):
+    quantization = read(compressed_config(packed_group(["re:model.language_model"], 4, 64)))
+    assert quantization.scheme(f"{BLOCK}.mlp.up_proj").group == 64

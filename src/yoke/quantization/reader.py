@@ -85,7 +85,7 @@ def _names(wanted: str, method: str) -> bool:
 
 
 def _at_load(kind: Kind, model_type: str | None) -> Quantization:
-    """A head's errors reach the logits directly, so the vocabulary is never fp8, which has 4 exact bits."""
+    """A head's errors reach the logits directly, so the vocabulary is never fp8, the coarser kind."""
     linear, vocabulary = Scheme("plain", kind, _GROUP), Scheme("plain", "int8", _GROUP)
     if model_type == "gpt2":  # a few of its head's inputs are so large that even int8 costs 2% in perplexity
         return Quantization(kind, linear, ignored=(HEAD,))

@@ -41,15 +41,19 @@ class Quantization(msgspec.Struct, frozen=True):
     def schemes(self) -> list[Scheme]:
         return [scheme for scheme in (self.linear, self.table, *dict(self.rules).values()) if scheme]
 
-    def scheme(self, name: str, *, table: bool = False) -> Scheme | None:
-        """How a module is quantized, given that it is."""
-        default = self.table if table else self.linear
-        return next((scheme for pattern, scheme in self.rules if re.match(pattern, name)), default)
-
     def expected(self, name: str, *, table: bool = False) -> Scheme | None:
         """By the config alone. Where there are tensors they decide, as libraries rename modules."""
         ignored = any(re.match(pattern, name) for pattern in self.ignored)
-        return None if ignored else self.scheme(name, table=table)
+        return None if ignored else self._targeted(name, table)
+
+    def scheme(self, name: str, *, table: bool = False) -> Scheme | None:
+        """Of a module whose tensors are quantized. If there is only one, its name does not matter."""
+        schemes = set(self.schemes())
+        return schemes.pop() if len(schemes) == 1 else self._targeted(name, table)
+
+    def _targeted(self, name: str, table: bool) -> Scheme | None:
+        default = self.table if table else self.linear
+        return next((scheme for pattern, scheme in self.rules if re.match(pattern, name)), default)
 
 
 def row_bytes(kind: Kind, columns: int, groups: int, has_zeros: bool) -> float:
