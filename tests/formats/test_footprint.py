@@ -84,10 +84,10 @@ def test_stages_are_balanced_when_layers_differ(seed):
 
 
 def packed_bytes(weight):
+    """On a card."""
     if not isinstance(weight, Quantized):
         return 2 * weight.numel()
-    grids = weight.scales.nbytes * (1 + (weight.zeros is not None))
-    return weight.codes.nbytes / (1 + (weight.kind == "int4")) + grids
+    return weight.codes.nbytes / (1 + (weight.kind == "int4")) + 4 * weight.scales.numel()
 
 
 @pytest.mark.parametrize(

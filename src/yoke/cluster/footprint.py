@@ -10,7 +10,7 @@ from yoke.shard import Plan, Shard
 
 def weight_bytes(config: EngineConfig, model: ModelConfig, plan: Plan, rank: int) -> int:
     shard = plan.shards[rank]
-    sizes = Footprint(model, shard, float32=config.float32)
+    sizes = Footprint(model, shard, float32=config.float32, card=plan.cards[rank] is not None)
     first, last = shard.layers.start == 0, shard.layers.stop == model.layers
     return int(sum(map(sizes.layer, shard.layers)) + sizes.ends(first=first, last=last, sees=rank == 0))
 
@@ -23,16 +23,22 @@ def token_bytes(config: EngineConfig, model: ModelConfig, shard: Shard) -> int:
 class Footprint:
     """A quantization_config's lists of modules are read against Llama's names, which most families share."""
 
-    def __init__(self, model: ModelConfig, shard: Shard, *, float32: bool = False) -> None:
+    def __init__(
+        self, model: ModelConfig, shard: Shard, *, float32: bool = False, card: bool = False
+    ) -> None:
         self._model, self._shard, self._number = model, shard, 4 if float32 else 2
+        self._card = card
         self._quantization = None if float32 else model.quantization  # in float32, codes are expanded
 
     def layer(self, index: int) -> float:
         model, shard, name = self._model, self._shard, f"model.layers.{index}"
         queries, kv = len(shard.heads) * model.head_size, len(shard.kv_heads) * model.head_size
-        total = self._output(f"{name}.self_attn.o_proj", queries, model.heads * model.head_size)
-        for part, outputs in (("q", queries), ("k", kv), ("v", kv)):
-            total += self._input(f"{name}.self_attn.{part}_proj", outputs)
+        if model.head_padding:  # padded heads are held in floats
+            total = 2.0 * (queries + kv) * model.width * self._number
+        else:
+            total = self._output(f"{name}.self_attn.o_proj", queries, model.heads * model.head_size)
+            for part, outputs in (("q", queries), ("k", kv), ("v", kv)):
+                total += self._input(f"{name}.self_attn.{part}_proj", outputs)
         if not model.moe or index not in model.moe.layers:
             return total + self._mlp(f"{name}.mlp", len(shard.mlp), model.mlp_width)
         router = model.moe.experts * model.width * self._number
@@ -67,11 +73,14 @@ class Footprint:
     def _row(self, name: str, held: int, inputs: int, table: bool) -> float:
         scheme = self._quantization and self._quantization.expected(name, table=table)
         plain = held * self._number
+        if not scheme or not held:
+            return plain
         # The loader falls back on floats too, when codes and their padding would take more.
-        return min(plain, _coded_row(scheme, held, inputs)) if scheme and held else plain
+        return min(plain, row_bytes(scheme.kind, *_columns(scheme, held, inputs), card=self._card))
 
 
-def _coded_row(scheme: Scheme, held: int, inputs: int) -> float:
+def _columns(scheme: Scheme, held: int, inputs: int) -> tuple[int, int]:
+    """Those of a row, with their padding, and their groups."""
     group, columns = scheme.group or inputs, held
     groups = math.ceil(held / group)
     if scheme.act_order and held < inputs:
@@ -79,4 +88,4 @@ def _coded_row(scheme: Scheme, held: int, inputs: int) -> float:
         groups, share = math.ceil(inputs / group), held / inputs
         large = group * share + 1.5 * math.sqrt(group * share * (1 - share))
         columns = groups * math.ceil(large / GROUP_STEP) * GROUP_STEP
-    return row_bytes(scheme.kind, columns, groups, scheme.has_zeros)
+    return columns, groups

@@ -23,11 +23,6 @@ class Scheme(msgspec.Struct, frozen=True):
     symmetric: bool = True
     act_order: bool = False  # the inputs of a group are scattered
 
-    @property
-    def has_zeros(self) -> bool:
-        """Codes of 4 bits are unsigned, so even symmetric ones have a zero, of 8."""
-        return self.kind == "int4" or not self.symmetric
-
 
 class Quantization(msgspec.Struct, frozen=True):
     """Patterns are regular expressions, matched at the start of a module's name."""
@@ -56,9 +51,9 @@ class Quantization(msgspec.Struct, frozen=True):
         return next((scheme for pattern, scheme in self.rules if re.match(pattern, name)), default)
 
 
-def row_bytes(kind: Kind, columns: int, groups: int, has_zeros: bool) -> float:
-    """What a back end keeps for one output: packed codes, and scales and zeros in float32."""
-    return columns / (1 + (kind == "int4")) + 4 * groups * (1 + has_zeros)
+def row_bytes(kind: Kind, columns: int, groups: int, *, card: bool = False) -> float:
+    """What a back end keeps for one output. A group's scale and zero are one word on a card, else two."""
+    return columns / (1 + (kind == "int4")) + groups * (4 if card or kind == "fp8" else 8)
 
 
 def any_of(names: Iterable[str]) -> str:

@@ -34,7 +34,7 @@ def form_of(parts: Sequence[Part]) -> Form | None:
     if len(stored) < len(parts) or kind is None:
         return None
     columns, has_zeros = _columns(stored), any(part.has_zeros for part in stored)
-    if row_bytes(kind, columns.width, len(columns.leaders), has_zeros) > 2 * len(stored[0].groups):
+    if row_bytes(kind, columns.width, len(columns.leaders)) > 2 * len(stored[0].groups):
         return None
     return Form(kind, columns.group, columns.width, has_zeros, columns.order is not None)
 

@@ -67,7 +67,8 @@ class Stored(ABC):
 
     def __init__(self, source: Source, scheme: Scheme) -> None:
         self.source, self.scheme, self.kind = source, scheme, scheme.kind
-        self.has_zeros = scheme.has_zeros
+        # Codes of 4 bits are unsigned, so even symmetric ones have a zero, of 8.
+        self.has_zeros = self.kind == "int4" or not scheme.symmetric
         self._bits = 4 if self.kind == "int4" else 8
         self._group = scheme.group or source.inputs
         self._group_count = -(-source.inputs // self._group)
