@@ -111,6 +111,10 @@ class Simulation:
             assert flight.tokens == sum(chunk.stop - chunk.start for chunk in flight.chunks)
             assert flight.tokens <= self.config.max_num_batched_tokens
             assert len({chunk.row for chunk in flight.chunks}) == len(flight.chunks)
+            for request, chunk in zip(flight.requests, flight.chunks, strict=True):
+                assert self.scheduler.pool._key_of.keys().isdisjoint(
+                    request.seat.blocks[chunk.start // BLOCK :]
+                )
             self.flights.append(flight)
         self.most_in_flight = max(self.most_in_flight, len(self.flights))
         for step, masks in self.scheduler.masks.collect().items():

@@ -47,6 +47,7 @@ class Update(msgspec.Struct, gc=False):
     finish: Finish | None = None  # set in the last update
     error: str | None = None  # the cause, when `finish` is "error"
     queued: float | None = None  # in the first update: seconds that it waited for its first admission
+    invalid: bool = False  # the error comes of the request's own settings, so trying again is of no use
 
 
 class Capacity(msgspec.Struct, frozen=True):

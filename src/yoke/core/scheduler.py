@@ -279,7 +279,7 @@ class Scheduler:
             tokens = [NOT_FINITE]
         if tokens and tokens[0] < 0:
             if error := _explain(tokens[0], request):
-                return Update(request.id, [], finish="error", error=error)
+                return Update(request.id, [], finish="error", error=error, invalid=tokens[0] != NOT_FINITE)
             seat.unsure = True
             return None
 
