@@ -14,7 +14,7 @@ import pytest
 from folders import SMOL, folder_of
 from serving import serving
 
-from yoke import LLM, AsyncEngineArgs, AsyncLLMEngine, SamplingParams
+from yoke import LLM, AsyncEngineArgs, AsyncLLMEngine, RequestError, SamplingParams
 from yoke.sampling_params import GuidedDecodingParams, StructuredOutputsParams
 
 EOS, VOCAB = [0, 2], 49216  # more than the tokenizer has
@@ -181,3 +181,14 @@ def test_a_bad_schema_is_a_400_that_harms_no_other_request(server):
     with pytest.raises(openai.BadRequestError, match="uniqueItems") as caught:
         bad.result()
     assert caught.value.param == "response_format"
+
+
+def test_masks_that_leave_no_token_midway_are_the_requests_fault(server, sample, llm):
+    fields = {
+        "allowed_token_ids": llm.get_tokenizer().encode("a"),
+        "structured_outputs": {"regex": "a?a?[0-9]"},
+    }
+    with pytest.raises(RequestError, match="No token can come next"):
+        sample(**fields)
+    status, body = server.call("/v1/completions", {"prompt": "Hello"} | fields)
+    assert (status, "No token can come next" in body["error"]["message"]) == (400, True)

@@ -98,6 +98,13 @@ def test_a_huge_text_is_refused_by_its_length(validate):
         validate("word " * 10**6)
 
 
+def test_a_text_that_is_only_counted_has_a_limit_too(tokenizer):
+    validator = Validator(tokenizer, Defaults({}, None, frozenset()), VOCAB, CONTEXT, 20)
+    assert len(validator.tokenize(" word" * 1000, False)) == 1000
+    with pytest.raises(RequestError, match="the limit is 4194304"):
+        validator.tokenize(" word" * 10**6, False)
+
+
 def test_truncation_keeps_the_last_tokens(validate, tokenizer):
     text = " ".join(map(str, range(20_000)))
     tokens = tokenizer.encode(text, True)

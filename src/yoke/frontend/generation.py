@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from yoke.core.messages import Update
-from yoke.errors import EngineError
+from yoke.errors import EngineError, RequestError
 from yoke.frontend.choice import Choice, Delta
 from yoke.frontend.tokenizer import Tokenizer
 from yoke.frontend.validator import Request
@@ -23,7 +23,7 @@ class Generation:
         ]
         self.prompt_scores: dict[int, list[Score]] = {}  # by prompt index
         self.cached_tokens: dict[int, int] = {}  # by prompt index
-        self.error: EngineError | None = None
+        self.error: EngineError | RequestError | None = None
         self._notify = notify
         self._stream = stream
         self._unfinished = len(self.choices)
@@ -36,7 +36,7 @@ class Generation:
 
     def advance(self, choice: Choice, update: Update) -> None:
         if update.finish == "error":
-            self.error = EngineError(update.error)
+            self.error = (RequestError if update.invalid else EngineError)(update.error or "")
             return
         if not choice.number and choice.prompt_index not in self.cached_tokens:
             self.cached_tokens[choice.prompt_index] = update.cached_tokens

@@ -2,6 +2,8 @@
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_BODY_BYTES_WITH_IMAGES = 64 * 2**20  # for a model that reads them
+# Characters of a prompt, or 16 for each token of the context if that is more. Tokenizing one takes 140 bytes.
+MAX_TOKENIZED_LENGTH = 2**22
 MAX_PROMPTS = 2048  # in one HTTP request; `LLM.generate` takes any number
 MAX_CHOICES = 1024  # `n`
 MAX_MESSAGES = 16384

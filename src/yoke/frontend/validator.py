@@ -125,7 +125,8 @@ class Validator:
         # Megabytes of text take seconds to tokenize, so its length alone shows what cannot be of use.
         if isinstance(content, str) and len(content) > 16 * longest:
             if kept and not parts.images:
-                content = content[-(kept + _SETTLING_TOKENS) * self.tokenizer.longest_token :]
+                enough = (kept + _SETTLING_TOKENS) * self.tokenizer.longest_token
+                content = content[-min(enough, self._longest_text) :]
             elif (least := len(content) // self.tokenizer.longest_token) > longest:
                 raise self._too_long(f"at least {least}")
         tokens = self._encode(content, add_special_tokens)
@@ -147,9 +148,15 @@ class Validator:
             raise RequestError("A prompt with images cannot be truncated.", "truncate_prompt_tokens")
         return text, layout.expanded(), self.images.decode(layout)
 
+    @property
+    def _longest_text(self) -> int:
+        return max(limits.MAX_TOKENIZED_LENGTH, 16 * self.max_model_len)
+
     def _encode(self, content: object, add_special_tokens: bool) -> list[int]:
         if isinstance(content, str):
-            return self.tokenizer.encode(checks.text("prompt", content), add_special_tokens)
+            return self.tokenizer.encode(
+                checks.text("prompt", content, self._longest_text), add_special_tokens
+            )
         return checks.items("prompt", content)
 
     def _kept(self, params: SamplingParams) -> int | None:
