@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -91,3 +93,15 @@ def test_the_wait_is_bounded_and_a_client_that_leaves_gives_up_its_place():
 
     release = threading.Event()
     asyncio.run(main())
+
+
+def test_work_that_never_ends_does_not_keep_the_process_alive():
+    script = f"""
+import asyncio, runpy, threading
+here, begun = runpy.run_path({__file__!r}), threading.Event()
+async def main():
+    here["prepare"](here["Lanes"](1, 99), {{"tools": [1]}}, lambda _: (begun.set(), threading.Event().wait()))
+    await asyncio.to_thread(begun.wait)
+asyncio.run(main())
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)

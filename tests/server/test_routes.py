@@ -103,7 +103,7 @@ def test_openapi_describes_the_bodies_that_the_server_takes(server):
     for path, good, bad in [
         ("/v1/completions", {"prompt": [1], "logprobs": 1}, {"logprobs": True}),
         ("/v1/chat/completions", {"messages": MESSAGES, "logprobs": True}, {"logprobs": 1}),
-        ("/generate", {"prompt": "a", "stop": ["b"]}, {"top_k": 0.5}),
+        ("/generate", {"prompt": "a", "stop": ["b"], "stream": None}, {"top_k": 0.5}),
         ("/detokenize", {"tokens": [1]}, {"tokens": ["a"]}),
     ]:
         schema = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]

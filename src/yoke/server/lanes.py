@@ -6,9 +6,10 @@ host, delays only its own kind. Lanes that compute are narrow, which leaves the 
 
 import asyncio
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any, Literal, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -39,9 +40,8 @@ _GRAMMAR_FIELDS = (  # by how their names begin
 
 class Lanes:
     def __init__(self, most_waiting: int, most_bytes: int) -> None:
-        self._pools = {lane: ThreadPoolExecutor(count, f"yoke-{lane}") for lane, count in _THREADS.items()}
-        self._most_waiting, self._most_bytes = most_waiting, most_bytes
-        self._open: Counter[Lane] = Counter()
+        self._lanes = {name: _Threads(name, count, most_waiting) for name, count in _THREADS.items()}
+        self._most_bytes = most_bytes
 
     async def prepare(self, request: Request, work: Callable[[Json], Result]) -> Result:
         """`work` on the request's body."""
@@ -51,24 +51,49 @@ class Lanes:
             if lane == "text":
                 return work(body)
         else:
-            body, lane = await self._run(_by_size(data), request, lambda: _sort(data))
-        return await self._run(lane, request, lambda: work(body))
+            body, lane = await self._lanes[_by_size(data)].run(request, lambda: _sort(data))
+        return await self._lanes[lane].run(request, lambda: work(body))
 
-    async def _run(self, lane: Lane, request: Request, work: Callable[[], Result]) -> Result:
-        if self._open[lane] >= _THREADS[lane] + self._most_waiting:
+
+class _Threads:
+    """Not a `ThreadPoolExecutor`, which would make Ctrl-C wait for a download to end."""
+
+    def __init__(self, name: Lane, count: int, most_waiting: int) -> None:
+        self._unstarted = [Thread(target=self._serve, name=f"yoke-{name}", daemon=True) for _ in range(count)]
+        self._queue: SimpleQueue[Future[Any]] = SimpleQueue()
+        self._wanted: dict[Future[Any], Callable[[], Any]] = {}  # the work whose client still waits
+        self._places = count + most_waiting
+
+    async def run(self, request: Request, work: Callable[[], Result]) -> Result:
+        if len(self._wanted) >= self._places:
             raise OverloadedError("Too many requests like this one wait to be prepared. Try again later.")
-        done = asyncio.get_running_loop().run_in_executor(self._pools[lane], work)
+        if self._unstarted:
+            self._unstarted.pop().start()
+        future: Future[Result] = Future()
+        self._wanted[future] = work
+        self._queue.put(future)
+        done = asyncio.wrap_future(future)
         left = asyncio.ensure_future(request.receive())  # after the body, only a disconnection can come
-        self._open[lane] += 1
         try:
             await asyncio.wait((done, left), return_when=asyncio.FIRST_COMPLETED)
             if not done.done():
                 raise ClientDisconnect
             return done.result()
         finally:
-            self._open[lane] -= 1
-            done.cancel()  # work that has not begun never does
+            del self._wanted[future]
+            done.cancel()
             left.cancel()
+
+    def _serve(self) -> None:
+        while True:
+            self._settle(self._queue.get())  # in a call of its own, so that an idle thread keeps no body
+
+    def _settle(self, future: Future[Any]) -> None:
+        if (work := self._wanted.get(future)) and future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except BaseException as error:  # a panic in a Rust library is no `Exception`
+                future.set_exception(error)
 
 
 def _sort(data: bytes) -> tuple[Json, Lane]:

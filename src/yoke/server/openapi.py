@@ -68,7 +68,8 @@ def openapi(endpoints: Sequence[Endpoint], prefix: str, keyed: bool) -> Json:
             schema = bodies[endpoint.body]
             if endpoint.sampling:
                 schema = schema | {"properties": sampling | schema["properties"]}
-            operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
+            content = {"application/json": {"schema": _with_nulls(schema)}}
+            operation["requestBody"] = {"required": True, "content": content}
         paths[endpoint.path.replace(":path", "")] = {method.lower(): operation for method in endpoint.methods}
     return {
         "openapi": "3.1.0",
@@ -77,6 +78,17 @@ def openapi(endpoints: Sequence[Endpoint], prefix: str, keyed: bool) -> Json:
         "paths": paths,
         "components": {"schemas": schemas, "securitySchemes": _KEYS},
     }
+
+
+def _with_nulls(body: Json) -> Json:
+    """A field that is null counts as left out."""
+    null = {"type": "null"}
+    optional = {
+        name: {"anyOf": [schema, null]}
+        for name, schema in body["properties"].items()
+        if name not in body["required"] and null not in schema.get("anyOf", ())
+    }
+    return body | {"properties": body["properties"] | optional}
 
 
 def _operation(endpoint: Endpoint, keyed: bool) -> Json:
