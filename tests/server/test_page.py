@@ -118,7 +118,7 @@ def test_the_cluster_is_drawn_behind_a_proxy_on_a_phone(page, proxied):
         r"( w\d+){40}", turn.locator(".answer").text_content()
     )
     for plot in ("throughput", "cache", "first-token", "between-tokens"):
-        expect(page.locator(f"#{plot} .line")).to_have_attribute("d", re.compile(r"^M[\d. L]+h0$"))
+        expect(page.locator(f"#{plot} .line")).to_have_attribute("d", re.compile(r"^M[\d. L]+$"))
     generated = proxied.call("/status")[1]["generated_tokens"]
     expect(page.locator("#between-tokens .detail")).to_have_text(f"{generated:,} tokens written")
     assert page.evaluate("document.documentElement.scrollWidth") == 360

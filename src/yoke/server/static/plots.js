@@ -65,11 +65,13 @@ function draw({ element, points, detail }, now) {
   const part = (selector) => element.querySelector(selector);
   const top = ceiling(Math.max(1, ...points.map((point) => point.value)));
   const xs = points.map((point) => 100 * (1 - (now.clock - point.clock) / SECONDS));
-  const line = points.map((point, place) => `${xs[place]} ${100 * (1 - point.value / top)}`).join("L");
+  const spots = points.map((point, place) => `${xs[place]} ${100 * (1 - point.value / top)}`);
+  const line = spots.join("L");
   part(".value").textContent = points.length ? figure(points.at(-1).value) : "–";
   part(".detail").textContent = detail(now);
   part(".ceiling").textContent = figure(top);
-  part(".line").setAttribute("d", line && `M${line}h0`); // h0 makes a lone point a dot
+  part(".line").setAttribute("d", line && `M${line}`);
+  part(".dot").setAttribute("d", line && `M${spots.at(-1)}h0`);
   part(".area").setAttribute("d", line && `M${line}V100H${xs[0]}Z`);
 }
 
