@@ -52,10 +52,11 @@ def test_shapes_have_their_models_sizes(name, billions):
         locate(EngineConfig(model=name))
 
 
-def test_bench_needs_only_a_config(tmp_path):
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_bench_needs_only_a_config(tmp_path, device):
     dummy_config(tmp_path, GPT2)
     sizes = ["--input-len", 2, "--output-len", 2, "--num-prompts", 2]
-    engine = ["--model", tmp_path, "--load-format", "dummy", "--device", "cuda"]
+    engine = ["--model", tmp_path, "--load-format", "dummy", "--device", device]
     assert json.loads(output(*YOKE, "bench", "throughput", "--json", *sizes, *engine))["output_tokens"] == 4
 
 
