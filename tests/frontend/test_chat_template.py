@@ -1,4 +1,7 @@
+import re
+
 import pytest
+from dialects import FAMILIES, TOOLS
 from folders import SMOL, folder_of, variant, windows_file
 
 from yoke import RequestError, StartError
@@ -80,3 +83,67 @@ def test_a_template_that_fails_or_leaves_the_sandbox_fails_the_request(pretraine
 def test_a_bad_template_setting_stops_the_start(pretrained, setting, words):
     with pytest.raises(StartError, match=words):
         ChatTemplate(pretrained, setting)
+
+
+def calling(*ids):
+    calls = [
+        {"id": each, "function": {"name": "weather", "arguments": f'{{"city": "{each}"}}'}} for each in ids
+    ]
+    results = [{"role": "tool", "tool_call_id": each, "content": f"Sun in {each}"} for each in ids]
+    return [*HELLO, {"role": "assistant", "tool_calls": calls}, *results]
+
+
+def test_a_template_without_tools_gets_them_as_text_in_alternating_turns(pretrained):
+    text = ChatTemplate(pretrained, PLAIN).render([*calling("Oslo", "Lima"), *HELLO], tools=TOOLS)["prompt"]
+    assert re.findall("^(user|assistant|tool):", text, re.MULTILINE) == ["user", "assistant", "user"]
+    order = [
+        "The forecast for a city.",
+        "hello",
+        '{"city": "Lima"}}\n</tool_call>',
+        "Sun in Oslo",
+        "Sun in Lima",
+    ]
+    assert sorted(order, key=text.index) == order
+
+
+def test_a_named_parser_decides_the_format_that_is_asked_for(pretrained):
+    template = ChatTemplate(pretrained, PLAIN, tool_call_parser="Qwen3_Coder")
+    assert "<function=function_name>" in template.render(HELLO, tools=TOOLS)["prompt"]
+
+
+@pytest.mark.parametrize("setting", ["tool_call_parser", "reasoning_parser"])
+def test_an_unknown_parser_stops_the_start(pretrained, setting):
+    with pytest.raises(StartError, match=r"parser kimi is not supported.*mistral"):
+        ChatTemplate(pretrained, None, **{setting: "kimi"})
+
+
+def test_mistral_gets_ids_of_nine_characters_that_still_pair_up(pretrained):
+    text = ChatTemplate(pretrained, FAMILIES["mistral"].template).render(calling("toolu_1", "a1b2c3d4e"))[
+        "prompt"
+    ]
+    ids = re.findall(r"\[CALL_ID\](\w{9})\[ARGS\]", text)
+    assert ids == re.findall(r"tool: (\w{9})Sun", text) and ids[1] == "a1b2c3d4e"
+
+
+def test_llama_gets_one_call_in_a_turn(pretrained):
+    text = ChatTemplate(pretrained, FAMILIES["llama3_json"].template).render(calling("Oslo", "Lima"))[
+        "prompt"
+    ]
+    assert re.findall(r"(assistant|tool): [^<]*?(Oslo|Lima)", text) == [
+        (role, city) for city in ("Oslo", "Lima") for role in ("assistant", "tool")
+    ]
+
+
+def test_a_checkpoints_template_for_tools_is_used_only_with_them(tmp_path):
+    sources = {"default": PLAIN, "tool_use": FAMILIES["hermes"].template}
+    listed = [{"name": name, "template": source} for name, source in sources.items()]
+    pretrained = load_pretrained(
+        variant(tmp_path, SMOL, {"tokenizer_config.json": {"chat_template": listed}})
+    )
+    assert ChatTemplate(pretrained, None).render(HELLO)["prompt"] == "user:hello\n"
+    assert ChatTemplate(pretrained, None).render(HELLO, tools=TOOLS)["prompt"].startswith("Tools: [")
+
+
+def test_documents_and_default_variables_reach_the_template(pretrained):
+    template = ChatTemplate(pretrained, "{{ a }}{{ b }}{{ documents[0].text }}", variables={"a": 1, "b": 2})
+    assert template.render(HELLO, variables={"b": 3}, documents=[{"text": "!"}])["prompt"] == "13!"

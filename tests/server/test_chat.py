@@ -1,3 +1,8 @@
+import json
+
+import jsonschema
+from dialects import TOOLS, WEATHER
+
 MESSAGES = [{"role": "user", "content": "What is the capital of France? Answer in one sentence."}]
 
 
@@ -55,3 +60,14 @@ def test_options_that_ask_for_nothing_are_accepted(server):
         server, max_tokens=1, tools=[], tool_choice="none", response_format={"type": "text"}, store=False
     )
     assert reply.usage.completion_tokens == 1
+
+
+def test_a_model_that_knows_no_tools_can_be_made_to_call_one(server):
+    [choice] = chat(server, tools=TOOLS[:1], tool_choice="required", parallel_tool_calls=False).choices
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content, call.function.name) == (
+        "tool_calls",
+        None,
+        "weather",
+    )
+    jsonschema.validate(json.loads(call.function.arguments), WEATHER["parameters"])

@@ -5,6 +5,7 @@ import asyncio
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from yoke.errors import RequestError
 from yoke.frontend.async_frontend import AsyncFrontend
 from yoke.frontend.choice import Delta
 from yoke.frontend.generation import Generation
@@ -51,7 +52,7 @@ class Exchange:
         if self._left:
             return None
         if generation.error:
-            raise HttpError(self._failure_status(), str(generation.error))
+            raise HttpError(self._failure_status(generation), str(generation.error))
         deltas = generation.take()
         if self._is_large(generation, deltas):
             return await asyncio.to_thread(self._reply.whole, generation, deltas)
@@ -88,10 +89,12 @@ class Exchange:
 
     def _ending(self, generation: Generation) -> bytes:
         if generation.error:
-            return self._reply.failure(self._failure_status(), str(generation.error))
+            return self._reply.failure(self._failure_status(generation), str(generation.error))
         return self._reply.ending(generation)
 
-    def _failure_status(self) -> int:
+    def _failure_status(self, generation: Generation) -> int:
+        if isinstance(generation.error, RequestError):  # its own grammar or masks ended it
+            return 400
         return 503 if self._frontend.health == "closed" and not self._frontend.engine.failure else 500
 
     async def _abort_on_disconnect(self, receive: Receive, generation: Generation) -> None:

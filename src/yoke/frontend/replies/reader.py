@@ -32,7 +32,7 @@ class Reader:
             if finish_reason == "stop" and not (isinstance(stop_reason, str) and self._out.in_call):
                 self._scan.end()
                 next(self._parser, None)
-            if not self._in_reasoning:
+            if self._scan.settled and not self._in_reasoning:
                 self._out.end()
         return self._out.take()
 

@@ -23,6 +23,11 @@ class Scanner:
         self._ended = False
         self._tape: list[str] | None = None
 
+    @property
+    def settled(self) -> bool:
+        """Whether no text is waiting to be told from markup."""
+        return self._at == len(self._text) and not self._tape
+
     def feed(self, piece: str) -> None:
         self._text, self._at = self._text[self._at :] + piece, 0
 
@@ -115,7 +120,7 @@ class Scanner:
 
     def _consume(self, end: int) -> str:
         text, self._at = self._text[self._at : end], end
-        if self._tape is not None:
+        if text and self._tape is not None:
             self._tape.append(text)
         return text
 

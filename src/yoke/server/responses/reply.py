@@ -58,7 +58,7 @@ class ResponseReply(BlocksReply):
         return self._write([{"type": name, "response": self._response} for name in names])
 
     def failure(self, status: int, message: str) -> bytes:
-        error = {"code": "server_error", "message": message}
+        error = {"code": "invalid_prompt" if status == 400 else "server_error", "message": message}
         failed = self._response | {"status": "failed", "error": error}
         # OpenAI's clients raise only for an event that has the key `error`.
         return self._write(

@@ -1,0 +1,187 @@
+"""/v1/messages, as Anthropic's client sees it."""
+
+import json
+import random
+
+import anthropic
+import pytest
+from anthropic.types import Message
+from dialects import TOOLS, WEATHER
+from scripted import LIMA, OSLO
+
+OFFERED = [
+    {"name": "weather", "description": WEATHER["description"], "input_schema": WEATHER["parameters"]},
+    {"name": "clock", "input_schema": {"type": "object", "properties": {}}},
+]
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    return anthropic.Anthropic(base_url=server.url, api_key=server.api_key, max_retries=0)
+
+
+def both_ways(client, messages, **fields):
+    """The whole message, which the client must also rebuild from a stream."""
+    messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    fields = {"model": "m", "max_tokens": 200, "messages": messages, "extra_body": {"seed": 0}} | fields
+    whole = Message.model_validate(client.messages.create(**fields).to_dict())
+    with client.messages.stream(**fields) as stream:
+        streamed = stream.get_final_message()
+    assert summary(streamed) == summary(whole) and streamed.usage.output_tokens == whole.usage.output_tokens
+    return whole
+
+
+def summary(message):
+    fields = {"text": "text", "thinking": "thinking", "tool_use": "input"}
+    return (
+        [getattr(block, fields[block.type]) for block in message.content],
+        message.stop_reason,
+        message.stop_sequence,
+    )
+
+
+def test_each_way_to_end(client):
+    assert summary(both_ways(client, "@plain")) == (["Hello there. Goodbye ☺"], "end_turn", None)
+    assert summary(both_ways(client, "@plain", max_tokens=1)) == (["Hello"], "max_tokens", None)
+    assert summary(both_ways(client, "@plain", stop_sequences=[". G"])) == (
+        ["Hello there"],
+        "stop_sequence",
+        ". G",
+    )
+    assert summary(both_ways(client, "@plain", stop_sequences=["H"])) == ([""], "stop_sequence", "H")
+
+
+def test_thinking_is_shown_or_turned_off(client):
+    message = both_ways(client, "@think", thinking={"type": "enabled", "budget_tokens": 100})
+    assert summary(message)[0] == ["Two and two.", "It is four."] and message.content[0].signature
+    assert [block.type for block in both_ways(client, "@think", thinking={"type": "disabled"}).content] == [
+        "text"
+    ]
+
+
+def test_a_last_message_of_the_assistant_is_continued(client):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    assert summary(both_ways(client, messages))[0] == [" there. Goodbye ☺"]
+
+
+def test_a_round_of_calls_has_the_prompt_of_the_same_chat(server, client):
+    message = both_ways(client, "@calls", tools=OFFERED)
+    assert summary(message) == (["I should look.", "Looking.", OSLO, LIMA], "tool_use", None)
+
+    uses = message.content[2:]
+    results = [
+        {"type": "tool_result", "tool_use_id": use.id, "content": [{"type": "text", "text": "Sun"}]}
+        for use in uses
+    ]
+    messages = [
+        {"role": "user", "content": "@calls"},
+        {"role": "assistant", "content": message.content},
+        {"role": "user", "content": [*results, {"type": "text", "text": "@plain"}]},
+    ]
+    fields = {"system": [{"type": "text", "text": "Be brief."}], "tools": OFFERED}
+    answer = both_ways(client, messages, **fields)
+    counted = client.messages.count_tokens(model="m", messages=messages, **fields)
+
+    calls = [{"function": {"name": use.name, "arguments": json.dumps(use.input)}} for use in uses]
+    same = [
+        {"role": "system", "content": "Be brief."},
+        messages[0],
+        {"role": "assistant", "reasoning": "I should look.", "content": "Looking.", "tool_calls": calls},
+        *({"role": "tool", "tool_call_id": use.id, "content": "Sun"} for use in uses),
+        {"role": "user", "content": "@plain"},
+    ]
+    chat = server.client.chat.completions.create(model="m", messages=same, tools=TOOLS)
+    assert answer.usage.input_tokens == counted.input_tokens == chat.usage.prompt_tokens
+
+    usage = both_ways(client, messages, cache_control={"type": "ephemeral"}, **fields).usage
+    assert 0 < usage.cache_read_input_tokens == counted.input_tokens - usage.input_tokens
+
+
+def test_tool_choice_and_structured_output(client):
+    message = both_ways(client, "@think", tools=OFFERED, tool_choice={"type": "tool", "name": "clock"})
+    assert summary(message) == (["Two and two.", {}], "tool_use", None)
+    assert (
+        both_ways(client, "@think", tools=OFFERED, tool_choice={"type": "any"}).content[1].type == "tool_use"
+    )
+    single = {"type": "auto", "disable_parallel_tool_use": True}
+    assert summary(both_ways(client, "@calls", tools=OFFERED, tool_choice=single))[0][2:] == [OSLO]
+    shape = {"format": {"type": "json_schema", "schema": {"const": {"a": 1}}}}
+    assert json.loads(both_ways(client, "@think", output_config=shape).content[1].text) == {"a": 1}
+
+
+def test_more_tokens_than_fit_can_be_counted(client):
+    messages = [{"role": "user", "content": "x" * 5000}]
+    assert client.messages.count_tokens(model="m", messages=messages).input_tokens > 5000
+    with pytest.raises(anthropic.BadRequestError, match="maximum context length"):
+        both_ways(client, messages)
+
+
+PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": ""}}
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "kind", "words"),
+    [
+        ({"max_tokens": 0}, 400, "invalid_request_error", "max_tokens"),
+        ({"stop_sequences": [""]}, 400, "invalid_request_error", "stop_sequences"),
+        ({"messages": [{"role": "user", "content": [PDF]}]}, 400, "invalid_request_error", "document"),
+        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, 400, "invalid_request_error", "bash_2025"),
+        ({"model": "other"}, 404, "not_found_error", "other"),
+        ({"extra_headers": {"X-Api-Key": "wrong"}}, 401, "authentication_error", "key"),
+    ],
+)
+def test_errors_have_anthropics_shape(client, change, status, kind, words):
+    fields = {"model": "m", "max_tokens": 1, "messages": [{"role": "user", "content": "Hi"}]}
+    with pytest.raises(anthropic.APIStatusError, match=words) as caught:
+        client.messages.create(**fields | change)
+    error = caught.value
+    assert (error.status_code, error.body["type"], error.body["error"]["type"]) == (status, "error", kind)
+
+
+def test_no_odd_value_anywhere_in_a_conversation_gives_a_500(server):
+    rng = random.Random(0)
+    odd = [None, 0, -1, True, "", "x", "\0", [], [[]], [{}], [None], {}, {"type": []}, {"type": "function"}]
+    text, use = {"type": "text", "text": "a"}, {"type": "tool_use", "id": "1", "name": "clock", "input": {}}
+    call = {"name": "clock", "arguments": "{}"}
+    named = {"type": "function", "name": "clock"}
+    bodies = {
+        "/v1/messages": {
+            "system": [text],
+            "messages": [
+                {"role": "assistant", "content": [{"type": "thinking", "thinking": "a"}, text, use]},
+                {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [text]}]},
+                {"role": "assistant", "content": [text]},
+            ],
+            "tools": OFFERED,
+            "tool_choice": {"type": "tool", "name": "weather"},
+        },
+        "/v1/responses": {
+            "input": [
+                {"type": "reasoning", "summary": [text], "content": [text]},
+                {"type": "function_call", "call_id": "1", **call},
+                {"type": "function_call_output", "call_id": "1", "output": [text]},
+            ],
+            "tools": [named],
+            "tool_choice": {"type": "allowed_tools", "mode": "required", "tools": [named]},
+            "text": {"format": {"type": "json_schema", "schema": {"type": "object"}}},
+        },
+        "/v1/chat/completions": {
+            "messages": [
+                {"role": "assistant", "content": [text], "tool_calls": [{"id": "1", "function": call}]}
+            ],
+            "tools": TOOLS,
+            "tool_choice": {"type": "function", "function": {"name": "weather"}},
+            "echo": True,
+        },
+    }
+
+    def spoil(value):
+        if not value or not isinstance(value, dict | list) or rng.random() < 0.2:
+            return rng.choice(odd)
+        copy, key = value.copy(), rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        copy[key] = spoil(copy[key])
+        return copy
+
+    for path, body in bodies.items():
+        spoilt = [body | {key: spoil(body[key])} for key in rng.choices(list(body), k=150)]
+        assert {server.call(path, each | {"max_tokens": 1})[0] for each in spoilt} == {200, 400}
