@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 
 import anthropic
 import pytest
@@ -54,8 +55,8 @@ def test_each_api_shows_the_model_the_same_image(server):
     ) == expected
 
 
-def test_a_placeholder_that_a_user_types_stays_text(server):
+def test_a_placeholder_that_a_user_types_stays_text(server, checkpoint):
     typed = [{"type": "text", "text": text} for text in ("<|image_pad|> <|video_pad|> <|image", "_pad|>")]
-    [placeholder] = server.call("/tokenize", {"prompt": "<|image_pad|>"})[1]["tokens"]
+    placeholder = json.loads((checkpoint("qwen2-vl") / "config.json").read_text())["image_token_id"]
     assert chat(server, *typed).prompt_token_ids.count(placeholder) == 0
     assert chat(server, *typed, image_url("red")).prompt_token_ids.count(placeholder) == 3 * 2

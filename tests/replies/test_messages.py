@@ -116,6 +116,16 @@ def test_more_tokens_than_fit_can_be_counted(client):
         both_ways(client, messages)
 
 
+def test_a_failure_in_a_stream_is_raised_by_the_client(client):
+    impossible = {"guided_regex": "ab", "allowed_token_ids": [64]}  # only the letter a
+    messages = [{"role": "user", "content": "@plain"}]
+    stream = client.messages.create(
+        model="m", max_tokens=9, messages=messages, stream=True, extra_body=impossible
+    )
+    with pytest.raises(anthropic.APIStatusError, match="invalid_request_error"):
+        list(stream)
+
+
 PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": ""}}
 
 
@@ -127,13 +137,14 @@ PDF = {"type": "document", "source": {"type": "base64", "media_type": "applicati
         ({"messages": [{"role": "user", "content": [PDF]}]}, 400, "invalid_request_error", "document"),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, 400, "invalid_request_error", "bash_2025"),
         ({"model": "other"}, 404, "not_found_error", "other"),
-        ({"extra_headers": {"X-Api-Key": "wrong"}}, 401, "authentication_error", "key"),
+        ({"key": "wrong"}, 401, "authentication_error", "key"),
     ],
 )
 def test_errors_have_anthropics_shape(client, change, status, kind, words):
     fields = {"model": "m", "max_tokens": 1, "messages": [{"role": "user", "content": "Hi"}]}
+    fields |= change
     with pytest.raises(anthropic.APIStatusError, match=words) as caught:
-        client.messages.create(**fields | change)
+        client.with_options(api_key=fields.pop("key", None)).messages.create(**fields)
     error = caught.value
     assert (error.status_code, error.body["type"], error.body["error"]["type"]) == (status, "error", kind)
 

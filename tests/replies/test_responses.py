@@ -98,6 +98,13 @@ def test_structured_output_and_forced_calls(server):
         assert {item.name for item in response.output[1:]} == {"clock"}
 
 
+def test_a_failure_in_a_stream_is_raised_by_the_client(server):
+    impossible = {"guided_regex": "ab", "allowed_token_ids": [64]}  # only the letter a
+    with pytest.raises(openai.APIError) as caught:
+        list(server.client.responses.create(model="m", input="@plain", stream=True, extra_body=impossible))
+    assert type(caught.value) is openai.APIError and caught.value.code == "invalid_prompt"
+
+
 @pytest.mark.parametrize(
     ("name", "value", "words"),
     [

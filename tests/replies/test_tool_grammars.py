@@ -92,7 +92,9 @@ def test_strict_tools_leave_text_free_and_hold_calls_to_their_schema(vocabulary,
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_reply_in_json_may_be_a_call_instead(vocabulary, family):
-    answer = StructuredOutputsParams(json={"type": "object", "required": ["sky"]})
     call = FAMILIES[family].write([("weather", {"city": "Oslo", "days": 1})])
-    for text, allowed in (('{"sky": 1}', True), (call, True), ("Just text.", False)):
-        assert allows(vocabulary, family, read_tools(TOOLS), text, answer) == allowed
+    for schema in ({"properties": {"name": SHORT}}, {"type": "object"}):
+        answer = StructuredOutputsParams(json=schema)
+        for text in ('{"name": "web"}', '{"name":"Ada"}', "{}", call):
+            assert allows(vocabulary, family, read_tools(TOOLS), text, answer), text
+        assert not allows(vocabulary, family, read_tools(TOOLS), "Just text.", answer)

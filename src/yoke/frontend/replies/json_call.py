@@ -17,7 +17,10 @@ def spell(name: str, arguments: dict[str, Any], key: str = "arguments") -> str:
 
 
 def grammar(function: Function, fixed: Fixed, key: str = "arguments") -> str:
-    head = fixed(f'{{"name": "{function.name}", "{key}": ')
+    # An answer in JSON may begin alike and the lexer is greedy, so these are JSON's own lexemes.
+    # While both are possible, JSON's rule for spaces takes them.
+    words = (["{", '"name"', ":"], [f'"{function.name}"', ","], [f'"{key}": '])
+    head = ' " "? '.join(" ".join(map(fixed, lexemes)) for lexemes in words)
     return f'{head} {json_of(function.schema, function)} "}}"'
 
 

@@ -6,6 +6,7 @@ Values are bare text, so only the tool's schema tells the number 1 from the stri
 import json
 import re
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -14,12 +15,13 @@ from yoke.frontend.replies.format import Fixed, Format, json_of
 from yoke.frontend.replies.hermes import CLOSE, OPEN
 from yoke.frontend.replies.pieces import Pieces
 from yoke.frontend.replies.scanner import Scanner, Wait, discard
-from yoke.frontend.replies.tools import MAX_DEPTH, NAME, NOTES, Function, Tools, lists_parameters
+from yoke.frontend.replies.tools import NAME, NOTES, Function, Tools, lists_parameters
 
 _FUNCTION, _END_FUNCTION = "<function=", "</function>"
 _PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
 _AFTER_VALUE = (f"\n{_END_PARAMETER}", _END_PARAMETER, f"\n{_PARAMETER}", f"\n{_END_FUNCTION}")
 
+_BREADTH = 64  # how far a schema is searched for types, which happens between tokens
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # as the templates show past calls
 _TYPES: dict[type, str] = {
     type(None): "null",
@@ -73,7 +75,7 @@ class QwenCoder(Format):
         if (yield from scan.peek()) == "{":
             yield from scan.json(out.arguments)
         else:
-            yield from _read_parameters(scan, out, tools.functions.get(name, Function(name)).schema)
+            yield from _read_parameters(scan, out, tools.functions.get(name, Function(name)).parameters or {})
         out.end_call()
         yield from scan.token(_END_FUNCTION)
         yield from scan.token(CLOSE)
@@ -120,18 +122,18 @@ def _typed(text: str, types: set[str]) -> str:
 def _types(schema: object, root: dict[str, Any]) -> set[str]:
     """The JSON types that a schema names, through its unions and references."""
     types: set[str] = set()
-    level = [schema]
-    seen: set[str] = set()
-    for _ in range(MAX_DEPTH):
-        entries, level = [entry for entry in level if isinstance(entry, dict)], []
-        for entry in entries:
-            types.update(str(name).replace("integer", "number") for name in _listed(entry.get("type", [])))
-            types.update(_TYPES[type(value)] for value in _listed(entry.get("enum", [])))
-            level += [inner for key in ("anyOf", "oneOf", "allOf") for inner in _listed(entry.get(key, []))]
-            match str(entry.get("$ref")).split("/"):
-                case ["#", group, name] if isinstance(root.get(group), dict) and name not in seen:
-                    seen.add(name)
-                    level.append(root[group].get(name))
+    pending = [schema]
+    for entry in islice(pending, _BREADTH):
+        if not isinstance(entry, dict):
+            continue
+        names = (name for name in _listed(entry, "type") if isinstance(name, str))
+        types.update("number" if name == "integer" else name for name in names)
+        types.update(_TYPES[type(value)] for value in _listed(entry, "enum"))
+        pending += _listed(entry, "anyOf") + _listed(entry, "oneOf") + _listed(entry, "allOf")
+        if isinstance(reference := entry.get("$ref"), str):
+            group, _, name = reference.removeprefix("#/").partition("/")
+            if isinstance(root.get(group), dict):
+                pending.append(root[group].get(name))
     return types
 
 
@@ -149,9 +151,7 @@ def _is_bare_string(schema: object) -> bool:
     if not isinstance(schema, dict) or schema.get("type") != "string" or schema.keys() - NOTES - {"enum"}:
         return False
     values = schema.get("enum", ["any"])
-    return (
-        isinstance(values, list) and bool(values) and all(isinstance(each, str) and each for each in values)
-    )
+    return isinstance(values, list) and set(map(type, values)) == {str} and "" not in values
 
 
 def _fits_tags(schema: dict[str, Any]) -> bool:
@@ -165,8 +165,9 @@ def _fits_tags(schema: dict[str, Any]) -> bool:
     )
 
 
-def _listed(value: object) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+def _listed(schema: dict[str, Any], key: str) -> list[Any]:
+    value = schema.get(key, [])
+    return value[:_BREADTH] if isinstance(value, list) else [value]
 
 
 def _quoted(text: str) -> str:
