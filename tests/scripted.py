@@ -8,7 +8,7 @@ import transformers
 from dialects import FAMILIES, HERMES_CALL, template
 
 OSLO, LIMA = {"city": "Oslo", "days": 2}, {"city": "Lima", "days": 1}
-SPECIAL = ["<|im_end|>", "[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]", "<|noise|>"]
+SPECIAL = ["<|im_end|>", "[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]", "<s>"]
 
 # From a cue to the tokens of its reply. No token comes twice.
 SCRIPTS = {
@@ -20,13 +20,15 @@ SCRIPTS = {
         *['me": "weather", "arguments": {"city": "Li', 'ma", "days": 1}}', "\n</tool_call>"],
     ],
     "@mistral": [
-        *["[THINK]", "Hmm.", "[/THINK]", "<|noise|>", "[TOOL_CALLS]", "weather", "[ARGS]"],
+        *["[THINK]", "Hmm.", "[/THINK]", "<s>", "[TOOL_CALLS]", "weather", "[ARGS]"],
         *['{"city": "Os', 'lo", "days": 2}'],
     ],
 }
 
 _CUE = "{{ cue or messages[-1].content }}"
-QWEN = template(HERMES_CALL, opening=_CUE + "{% if enable_thinking is false %}<think></think>{% endif %}")
+QWEN = "<s>" + template(
+    HERMES_CALL, opening=_CUE + "{% if enable_thinking is false %}<think></think>{% endif %}"
+)
 MISTRAL = FAMILIES["mistral"].template + "{# [THINK] #}" + _CUE
 
 
@@ -36,6 +38,8 @@ def save(folder):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens(SPECIAL)
+    bos = ("<s>", tokenizer.token_to_id("<s>"))
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[bos])
     chains = [[cue, *script, SPECIAL[0]] for cue, script in SCRIPTS.items()]
     tokenizer.add_tokens([token for chain in chains for token in chain if token not in SPECIAL])
     transformers.PreTrainedTokenizerFast(

@@ -134,6 +134,13 @@ def test_markers_that_are_special_tokens(reciter):
         assert summary(choice) == ("Hmm.", None, summary(choice)[2][:1], "tool_calls")
 
 
+def test_a_template_that_writes_bos_gets_no_second(server):
+    body = {"messages": [{"role": "user", "content": "@plain"}], "return_token_ids": True}
+    tokens = server.call("/v1/chat/completions", body)[1]["prompt_token_ids"]
+    [bos, _] = server.call("/tokenize", {"prompt": "a"})[1]["tokens"]
+    assert tokens[0] == bos and tokens.count(bos) == 1
+
+
 def test_echo_and_request_id(server):
     body = {
         "messages": [{"role": "assistant", "content": "Well: @plain"}],
