@@ -17,7 +17,7 @@ from yoke.model_config import read_model_config
 class Driver:
     def __init__(self, model, **settings):
         config = EngineConfig(model=str(model), distributed_executor_backend="mp", **settings)
-        folder, self._updates, self._ids = locate(config), queue.SimpleQueue(), itertools.count()
+        folder, self._updates, self._replies = locate(config), queue.SimpleQueue(), []
         self.engine = Engine(config, read_model_config(folder, config), folder, self._updates.put)
         self.engine.wait_ready()
 
@@ -25,18 +25,25 @@ class Driver:
     def counters(self):
         return self.engine.snapshot().counters
 
-    def run(self, requests, kill_after=None):
-        """Each request's updates. A request is `Add`'s fields. The last rank dies after that many steps."""
-        adds = [Add(next(self._ids), **request) for request in requests]
-        replies = {add.request_id: [] for add in adds}
+    def start(self, requests):
+        """A request is `Add`'s fields. Returns a list for each, which `wait` fills with its updates."""
+        adds = [Add(len(self._replies) + index, **request) for index, request in enumerate(requests)]
+        self._replies += (replies := [[] for _ in adds])
         self.engine.send(adds)
+        return replies
+
+    def wait(self, replies, kill_after=None):
+        """The last rank is killed after that many steps."""
         steps = itertools.count()
-        while not all(updates and updates[-1].finish for updates in replies.values()):
+        while not all(updates and updates[-1].finish for updates in replies):
             if next(steps) == kill_after:
                 os.kill(self.engine.snapshot().ranks[-1].pid, signal.SIGKILL)
             for update in self._updates.get(timeout=120):
-                replies[update.request_id].append(update)
-        return list(replies.values())
+                self._replies[update.request_id].append(update)
+        return replies
+
+    def run(self, requests, kill_after=None):
+        return self.wait(self.start(requests), kill_after)
 
     def close(self):
         self.engine.close()

@@ -1,5 +1,6 @@
 """A worker's loop: launch the steps that come, and report those that end."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Set
@@ -11,7 +12,7 @@ from yoke.worker.link import Link
 from yoke.worker.runner import Launch, Runner
 
 _GLANCE_SECONDS = 5e-5  # between looks at a running step and at the link, which no one call can wait on
-_PATIENCE_MILLISECONDS = 10  # of silence from the core, after which an idle device goes on without masks
+_PATIENCE_SECONDS = 0.015  # after which an idle device goes on without the masks that have not come
 
 
 class Steps:
@@ -38,8 +39,10 @@ class Steps:
         """The device has this step's forward pass to do meanwhile."""
         while self._launches:
             self._finish()
-        masks, forward = self._link.masks(step), self._backend.mark()
+        masks, forward, deadline = self._link.masks(step), self._backend.mark(), math.inf
         while not rows <= masks.keys():
-            if not self._link.listen(_PATIENCE_MILLISECONDS) and forward.query():
+            if deadline == math.inf and forward.query():
+                deadline = time.monotonic() + _PATIENCE_SECONDS
+            if not self._link.listen(milliseconds=1) and time.monotonic() > deadline:
                 break
         return masks
