@@ -97,11 +97,11 @@ class GrammarThreads:
             for _ in self._threads:
                 each.put(None)
         for thread in self._threads:
-            thread.join()
+            thread.join(1)  # not for ever: a finalizer on that very thread may be waiting for this one
 
     def _work(self, slow: bool) -> None:
         grammars = self._queues[slow]
         while (grammar := grammars.get()) and not self._closed:
             grammar.compute()
-            if grammars.empty():
+            if grammars.empty() and not self._closed:
                 self._done()
