@@ -149,6 +149,12 @@ def test_errors_have_anthropics_shape(client, change, status, kind, words):
     assert (error.status_code, error.body["type"], error.body["error"]["type"]) == (status, "error", kind)
 
 
+def test_no_depth_of_a_body_gives_a_500(server):
+    start = b'{"max_tokens": 1, "messages": [{"role": "user", "content": "Hi"}], "unknown": '
+    bodies = (start + b"[" * depth + b"]" * depth + b"}" for depth in range(930, 1000))
+    assert {server.call("/v1/messages", body)[0] for body in bodies} <= {200, 400}
+
+
 def test_no_odd_value_anywhere_in_a_conversation_gives_a_500(server):
     rng = random.Random(0)
     odd = [None, 0, -1, True, "", "x", "\0", [], [[]], [{}], [None], {}, {"type": []}, {"type": "function"}]

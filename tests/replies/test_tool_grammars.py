@@ -12,7 +12,7 @@ from yoke.frontend.grammars import Grammars
 from yoke.frontend.replies.dialect import Dialect
 from yoke.frontend.replies.grammar import constrain
 from yoke.frontend.replies.reader import Reader
-from yoke.frontend.replies.tools import read_tools
+from yoke.frontend.replies.tools import MAX_TOOLS, read_tools
 from yoke.frontend.structured import StructuredOutputsParams
 from yoke.frontend.tokenizer import Tokenizer, load_pretrained
 
@@ -98,3 +98,9 @@ def test_a_reply_in_json_may_be_a_call_instead(vocabulary, family):
         for text in ('{"name": "web"}', '{"name":"Ada"}', "{}", call):
             assert allows(vocabulary, family, read_tools(TOOLS), text, answer), text
         assert not allows(vocabulary, family, read_tools(TOOLS), "Just text.", answer)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_any_of_the_most_tools_can_be_required(vocabulary, family):
+    tools = read_tools([{"function": {"name": f"f{place}"}} for place in range(MAX_TOOLS)], "required")
+    assert allows(vocabulary, family, tools, FAMILIES[family].write([("f102", {})]))

@@ -79,6 +79,8 @@ def describe(error: BaseException) -> tuple[int, str, str | None]:
             return error.status, str(error), error.param
         case OverloadedError():
             return 503, str(error), None
+        case RecursionError():  # a body can be just shallow enough to decode, and too deep for what follows
+            return 400, "The body is nested too deeply.", None
         case ClientDisconnect():
             return 400, "The body ended early.", None
     return 500, "An unexpected error occurred. The server's log has the details.", None
@@ -93,5 +95,6 @@ async def _respond(request: Request, error: Exception) -> ASGIApp:
 
 # Starlette also logs what only the entry for `Exception` catches.
 HANDLERS: dict[Any, Any] = dict.fromkeys(
-    (RequestError, HttpError, OverloadedError, HTTPException, ClientDisconnect, Exception), _respond
+    (RequestError, HttpError, OverloadedError, RecursionError, HTTPException, ClientDisconnect, Exception),
+    _respond,
 )

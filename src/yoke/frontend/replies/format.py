@@ -19,7 +19,7 @@ class Format(ABC):
     MARKERS: ClassVar[tuple[str, ...]]  # those that a tokenizer may hold as special tokens
     # What a grammar puts after the opening, between calls (None if a reply has only one), and after them.
     FRAME: ClassVar[tuple[str, str | None, str]]
-    TERMINALS: ClassVar[str] = ""  # Lark that `grammar` refers to
+    RULES: ClassVar[str] = ""  # Lark that `grammar` refers to
 
     @abstractmethod
     def fits(self, template: str) -> bool:

@@ -30,7 +30,7 @@ def constrain(
         start,
         f"calls: {fixed(first)} call {more} {fixed(last)}",
         f"call: {' | '.join(calls.grammar(function, fixed) for function in tools.functions.values())}",
-        calls.TERMINALS,
+        calls.RULES,
     ]
     return StructuredOutputsParams(grammar="\n".join(rules))
 

@@ -16,6 +16,7 @@ class Hermes(Format):
     OPENINGS = (OPEN,)
     MARKERS = (OPEN, CLOSE)
     FRAME = ("\n", f"\n{CLOSE}\n{OPEN}\n", f"\n{CLOSE}")
+    RULES = json_call.RULES
 
     def fits(self, template: str) -> bool:
         return OPEN in template and bool(re.search(r'\{\\?"name\\?":', template))

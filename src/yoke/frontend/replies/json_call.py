@@ -11,17 +11,18 @@ from yoke.frontend.replies.pieces import Pieces
 from yoke.frontend.replies.scanner import Scanner, Wait, Write, discard
 from yoke.frontend.replies.tools import Function
 
+# An answer in JSON may begin like a call and the lexer is greedy, so these are JSON's own lexemes. While both
+# are possible, JSON's rule takes the spaces. All tools share the rules, as the parser limits what is pending.
+RULES = 'before_name: "{" "\\"name\\"" ":" " "?\ncomma: "," " "?'
+
 
 def spell(name: str, arguments: dict[str, Any], key: str = "arguments") -> str:
     return json.dumps({"name": name, key: arguments}, ensure_ascii=False)
 
 
 def grammar(function: Function, fixed: Fixed, key: str = "arguments") -> str:
-    # An answer in JSON may begin alike and the lexer is greedy, so these are JSON's own lexemes.
-    # While both are possible, JSON's rule for spaces takes them.
-    words = (["{", '"name"', ":"], [f'"{function.name}"', ","], [f'"{key}": '])
-    head = ' " "? '.join(" ".join(map(fixed, lexemes)) for lexemes in words)
-    return f'{head} {json_of(function.schema, function)} "}}"'
+    name, label = fixed(f'"{function.name}"'), fixed(f'"{key}": ')
+    return f'before_name {name} comma {label} {json_of(function.schema, function)} "}}"'
 
 
 def read(scan: Scanner, out: Pieces, names: Container[str] | None = None) -> Wait[bool]:

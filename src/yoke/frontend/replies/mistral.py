@@ -63,6 +63,7 @@ class Mistral(Format):
 
 class MistralArray(Mistral):
     FRAME = ("[", ", ", "]")
+    RULES = json_call.RULES
 
     def fits(self, template: str) -> bool:
         return _OPEN in template and _ARGS not in template

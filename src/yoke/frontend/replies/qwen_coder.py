@@ -38,7 +38,7 @@ class QwenCoder(Format):
     OPENINGS = (OPEN, _FUNCTION)  # the models often leave the outer tag out
     MARKERS = (OPEN, CLOSE)
     FRAME = ("\n", f"\n{CLOSE}\n{OPEN}\n", f"\n{CLOSE}")
-    TERMINALS = (
+    RULES = (
         r"VALUE: (/(?s:.*)/ & ~/(?s:.*)(<\/parameter>|\n<parameter=|\n<\/function>)(?s:.*)/)"
         r' "\n</parameter>\n"'
     )

@@ -7,7 +7,7 @@ import msgspec
 
 from yoke.errors import RequestError
 from yoke.frontend import checks, limits
-from yoke.frontend.replies.tools import MAX_TOOLS
+from yoke.frontend.replies.tools import MAX_TOOLS, check_depth
 from yoke.server.reply import Json
 
 # What chat completions call the fields that an error may name.
@@ -63,6 +63,9 @@ def refuse_state(body: Json) -> None:
 def translate(body: Json, options: ResponseOptions) -> Json:
     if "message.output_text.logprobs" in options.include:
         raise RequestError("Logprobs are not supported on this route, only in chat completions.", "include")
+    # The reply repeats these.
+    check_depth("tool_choice", options.tool_choice)
+    check_depth("text", options.text.format)
     chat = {
         "messages": _messages(options),
         "tools": list(map(_tool, checks.items("tools", options.tools, MAX_TOOLS))),
