@@ -1,11 +1,10 @@
-"""How weights lie in a panel, and how the micro-kernel gets 16-bit numbers back from them.
+"""How weights lie in memory, and how the micro-kernel gets 16-bit numbers back from them.
 
-A panel is PANEL outputs. It is a run of records, one for each group of inputs; the last may be short:
+A panel is PANEL outputs, and a plane of it is [PANEL, 2] lanes of 16 bits. A lane holds the codes of one,
+two or four pairs of inputs, so decoding never moves anything between lanes.
 
-    scales [PANEL] float32    zeros [PANEL, 2] int16    steps [group / 8, planes, PANEL, 2] of 16 bits
-
-A step is four pairs of inputs. The 16 bits of a lane hold the codes of one, two or four of its pairs,
-so a step has four, two or one planes, and decoding never moves anything between lanes.
+Consecutive planes are dealt in turn to streams that lie far apart, since a core that follows four
+streams reads memory a third faster than one that follows one. A step reads a plane of each.
 """
 
 from collections.abc import Callable
@@ -21,7 +20,7 @@ from yoke.backends.cpu.isa import FEATURES
 from yoke.backends.cpu.jit import I8, I16, call
 from yoke.backends.cpu.simd import LANES, PANEL, by_register
 
-STEP_PAIRS = 4
+STREAMS = 4
 PAIRS = ir.VectorType(I16, 2 * LANES)
 # Small floats reach 1920, so this many of them keep to the norm that `fixed_point` needs.
 MAX_FLOAT_GROUP = 512
@@ -30,27 +29,26 @@ MAX_FLOAT_GROUP = 512
 @dataclass(frozen=True)
 class Codec:
     bits: int
-    header: int  # rows of PANEL words that open a record: the scales, then the zeros
     # Emits the numbers of the `part`th pair that a plane holds, given a function that loads the zeros.
     decode: Callable[[Any, Any, int, Callable[[], Any]], Any]
+    streams: int = STREAMS
 
     @property
-    def planes(self) -> int:
-        return STEP_PAIRS * self.bits // 16
+    def parts(self) -> int:
+        return 16 // self.bits
 
-    def words(self, inputs: int, group: int) -> int:
-        """Of a panel."""
-        return (-(-inputs // group) * self.header + inputs * self.bits // 32) * PANEL
+    @property
+    def step(self) -> int:
+        """In pairs."""
+        return self.streams * self.parts
 
-    def pack(self, codes: Tensor, headers: list[Tensor], group: int) -> Tensor:
-        """[panels, words] from `codes` [outputs, whole groups] of int16, and `headers` [outputs, groups]."""
-        parts = codes.view(len(codes), -1, 16 // self.bits, 2).unbind(2)
-        lanes = parts[0]
-        for index, part in enumerate(parts[1:], start=1):
+    def pack(self, codes: Tensor) -> Tensor:
+        """[streams, panels, steps, PANEL] words, from [outputs, inputs] of int16."""
+        lanes, *others = codes.unflatten(1, (-1, self.parts, 2)).unbind(2)
+        for index, part in enumerate(others, start=1):
             lanes = lanes | part << index * self.bits
-        words = lanes.contiguous().view(torch.int32).view(len(codes), -1, group * self.bits // 32)
-        records = torch.cat([*(header.view(torch.int32)[..., None] for header in headers), words], dim=2)
-        return records.view(len(codes) // PANEL, PANEL, -1).transpose(1, 2)
+        words = lanes.contiguous().view(torch.int32).view(len(codes) // PANEL, PANEL, -1, self.streams)
+        return words.permute(3, 0, 2, 1)
 
 
 def _all(value: int) -> Any:
@@ -65,7 +63,7 @@ def _unsigned(bits: int) -> Codec:
     def decode(b: Any, plane: Any, part: int, zeros: Callable[[], Any]) -> Any:
         return b.sub(b.and_(b.lshr(plane, _all(part * bits)), _all(2**bits - 1)), zeros())
 
-    return Codec(bits, 2, decode)
+    return Codec(bits, decode)
 
 
 def _small_float(b: Any, plane: Any, part: int, zeros: Callable[[], Any]) -> Any:
@@ -98,4 +96,4 @@ def to_small_floats(e4m3: Tensor) -> tuple[Tensor, Tensor]:
 
 
 BF16, INT16, UINT8, UINT4, FLOAT8 = range(5)
-CODECS = (Codec(16, 0, _whole), Codec(16, 1, _whole), _unsigned(8), _unsigned(4), Codec(8, 1, _small_float))
+CODECS = (Codec(16, _whole, streams=1), Codec(16, _whole), _unsigned(8), _unsigned(4), Codec(8, _small_float))

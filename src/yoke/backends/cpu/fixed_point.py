@@ -35,6 +35,7 @@ def round_rows(
     count: Ints,
     x: Activations,
     x_stride: int,
+    width: int,  # of `x`; the inputs past it are zero
     inputs: int,
     depth: int,
     orders: Ints,  # [matrices, inputs], as `Quantized.order`
@@ -52,6 +53,9 @@ def round_rows(
                 values, order = as_activations(scratch), orders + (matrices[row] * inputs + start)
                 for i in range(length):
                     values[i] = x[row * x_stride + order[i]] if order[i] >= 0 else 0
+            elif start + length > width:
+                length = width - start
+                store_rounded(rounded + (row * stride + width), splat(0))
             squares = peak = splat(0)
             for i in range(0, length, LANES):
                 square = load_activations(values + i) * load_activations(values + i)

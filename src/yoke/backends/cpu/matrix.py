@@ -7,15 +7,15 @@ import torch
 
 from yoke.backends.batch import IMAGE, Indices
 from yoke.backends.cpu import fixed_point
-from yoke.backends.cpu.arena import Arena
-from yoke.backends.cpu.codec import BF16
-from yoke.backends.cpu.jit import Floats, Ints, Words, as_floats, as_halves, as_words
-from yoke.backends.cpu.packing import Layout, pack
+from yoke.backends.cpu.arena import Arena, round_up
+from yoke.backends.cpu.codec import BF16, STREAMS
+from yoke.backends.cpu.jit import Floats, Ints, Words, as_halves, as_words
+from yoke.backends.cpu.packing import Panels
 from yoke.backends.cpu.product import BLOCK_ROWS, product
-from yoke.backends.cpu.simd import PANEL
+from yoke.backends.cpu.simd import LANES, PANEL
 from yoke.backends.cpu.tape import Buffer, Jobs, Kernel, Tape
 from yoke.backends.cpu.team import Team
-from yoke.backends.cpu.tile import expand
+from yoke.backends.cpu.tile import EXPANDED_APART, expand
 from yoke.backends.weights import Quantized, Weight
 
 _SHARES = 2  # of the panels, for each thread
@@ -36,31 +36,26 @@ class PackedMatrix:
     def __init__(
         self, weight: Weight, bias: torch.Tensor | None, parts: int, arena: Arena, team: Team, count: int = 1
     ) -> None:
-        self.outputs, self.inputs = weight.shape[0] // parts, weight.shape[1]
-        self._team, self._parts = team, parts
-        layout = self._layout = Layout.of(weight)
-        panels = self._panel_count = -(-self.outputs // PANEL)
+        self._team, self._panels = team, Panels(weight, count, parts, arena)
+        self.outputs, self.inputs, self.nbytes = self._panels.outputs, weight.shape[1], self._panels.nbytes
+        self._layout, self._count, panels = self._panels.layout, count, self._panels.count
         self._bias = arena.zeros((panels, parts, PANEL), np.float32)
-        self._panels = arena.zeros((count, panels, parts, layout.words(layout.columns)), np.uint32)
         self._orders: Indices | None = None
         if bias is not None:
             padded = torch.nn.functional.pad(
                 bias.float().view(parts, self.outputs), (0, panels * PANEL - self.outputs)
             )
             self._bias[...] = padded.view(parts, panels, PANEL).transpose(0, 1).numpy()
-        self.nbytes = self._panels.nbytes
         self.put(0, weight)
 
     def put(self, index: int, weight: Weight) -> None:
-        assert Layout.of(weight) == self._layout and weight.shape == (self.outputs * self._parts, self.inputs)
-        for part in range(self._parts):
-            outputs = range(part * self.outputs, (part + 1) * self.outputs)
-            pack(weight, outputs, self._layout, self._panels[index, :, part], self._team)
+        assert weight.shape[1] == self.inputs
+        self._panels.put(index, weight, self._team)
         if isinstance(weight, Quantized) and weight.order is not None:
             assert (weight.order < self.inputs).all()
             if self._orders is None:
                 columns = np.arange(self._layout.columns)
-                self._orders = np.tile(np.where(columns < self.inputs, columns, -1), (len(self._panels), 1))
+                self._orders = np.tile(np.where(columns < self.inputs, columns, -1), (self._count, 1))
             self._orders[index, : len(weight.order)] = weight.order
 
     def multiply(self, tape: Tape, x: Buffer, y: Buffer, ending: int, blocks: Blocks | None = None) -> None:
@@ -68,7 +63,7 @@ class PackedMatrix:
         layout, scales = self._layout, None
         if layout.codec != BF16:
             x, scales = self._round(tape, x, blocks)
-        shares = min(self._panel_count, self._team.size * _SHARES if self._team.size > 1 else 1)
+        shares = min(self._panels.count, self._team.size * _SHARES if self._team.size > 1 else 1)
         tape.call(
             product,
             Jobs(blocks.count, times=shares) if blocks else Jobs(x.count, BLOCK_ROWS, shares),
@@ -79,16 +74,11 @@ class PackedMatrix:
             x_stride=x.stride,
             x_scales=scales and scales.array,
             most_rows=scales and scales.stride,
-            codec=layout.codec,
-            panels=self._panels,
-            panel_count=self._panel_count,
-            parts=self._parts,
-            panel_words=self._panels.shape[-1],
+            **self._panels.arguments,
+            panel_count=self._panels.count,
+            parts=self._panels.parts,
             bias=self._bias,
-            inputs=layout.columns,
             depth=layout.depth,
-            depth_words=layout.words(layout.depth),
-            group=layout.group,
             shares=shares,
             ending=ending,
             y=y.array.view(np.float32),
@@ -100,20 +90,14 @@ class PackedMatrix:
     ) -> None:
         """Each token's row, or zeros if it is not here. A tied embedding thus needs no copy of its own."""
         assert y.width == self.inputs and y.stride == features.stride
-        assert self._parts == 1 and self._orders is None
-        layout = self._layout
+        assert self._panels.parts == 1 and self._orders is None
         tape.call(
             _look_up,
             Jobs(y.count),
             tokens=tokens,
             first_token=first_token,
             held=self.outputs,
-            codec=layout.codec,
-            panels=self._panels,
-            panel_words=self._panels.shape[-1],
-            inputs=layout.columns,
-            group=layout.group,
-            group_words=layout.words(layout.group),
+            **self._panels.arguments,
             scale=np.array([scale], np.float32),
             features=features.array,
             y=y.array,
@@ -130,6 +114,7 @@ class PackedMatrix:
             count=x.count,
             x=x.array,
             x_stride=x.stride,
+            width=round_up(x.width, LANES),
             inputs=layout.columns,
             depth=layout.depth,
             orders=self._orders,
@@ -151,11 +136,14 @@ def _look_up(
     first_token: int,
     held: int,
     codec: int,
-    panels: Words,
-    panel_words: int,
+    codes: Words,
+    apart: int,
+    pace: int,
+    scales: Floats,
+    zeros: Words,
+    zeros_stride: int,
     inputs: int,
     group: int,
-    group_words: int,
     scale: Floats,
     features: Floats,
     y: Floats,
@@ -168,18 +156,24 @@ def _look_up(
         return
     panel, lane = divmod(token, PANEL)
     for start in range(0, inputs, group):
-        record, count = (
-            panels + (panel * panel_words + start // group * group_words),
-            min(group, inputs - start),
-        )
+        weights, count = codes + (panel * inputs + start) // LANES * pace, min(group, inputs - start)
+        index = panel * -(-inputs // group) + start // group
         if codec != BF16:
-            expand(codec, record, count // 2, group // 2, as_words(scratch))
-        for i in range(count):
-            place = (i // 2 * PANEL + lane) * 2 + i % 2
+            expand(
+                codec,
+                weights,
+                apart,
+                zeros + index * zeros_stride,
+                0,
+                count // 2,
+                group // 2,
+                as_words(scratch),
+            )
+        for i in range(min(count, stride - start)):
             if codec == BF16:
-                as_words(scratch)[0] = as_halves(record)[place] << 16
+                as_words(scratch)[0] = as_halves(weights + (i // 2 * PANEL + lane))[i % 2] << 16
                 row[start + i] = scratch[0] * scale[0]
             else:
-                row[start + i] = (
-                    np.int16(as_halves(scratch + PANEL)[place]) * as_floats(record)[lane] * scale[0]
-                )
+                step, stream = divmod(i // 2, STREAMS)
+                number = np.int16(as_halves(scratch + (stream * EXPANDED_APART + step * PANEL + lane))[i % 2])
+                row[start + i] = number * scales[index * PANEL + lane] * scale[0]

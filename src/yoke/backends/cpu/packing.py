@@ -1,7 +1,9 @@
 """Chooses how a weight lies in panels, and writes it so."""
 
+import itertools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from yoke.backends.cpu import codec, fixed_point
-from yoke.backends.cpu.arena import round_up
+from yoke.backends.cpu.arena import Arena, round_up
 from yoke.backends.cpu.isa import ISA
 from yoke.backends.cpu.simd import LANES, PANEL
 from yoke.backends.cpu.team import Team
@@ -34,19 +36,81 @@ class Layout:
             number, columns, group = _CODECS[weight.kind], weight.codes.shape[1], weight.group
         else:
             number, columns, group = codec.INT16 if ISA.fixed_point else codec.BF16, *[weight.shape[1]] * 2
+        if number == codec.UINT4 and group < columns and group % (2 * codec.CODECS[number].step):
+            number = codec.UINT8
+        unit = max(LANES, 2 * codec.CODECS[number].step)
         most = codec.MAX_FLOAT_GROUP if number == codec.FLOAT8 else fixed_point.MAX_DEPTH
         if group >= columns:
-            group = _even_cut(columns, most, LANES)
+            group = _even_cut(columns, most, unit)
         elif group > most:
             group = math.gcd(group, most)
-        return cls(number, round_up(columns, LANES), _even_cut(columns, fixed_point.MAX_DEPTH, group), group)
+        return cls(number, round_up(columns, unit), _even_cut(columns, fixed_point.MAX_DEPTH, group), group)
 
     @property
     def stretches(self) -> int:
         return max(1, -(-self.columns // self.depth))
 
-    def words(self, columns: int) -> int:
-        return codec.CODECS[self.codec].words(columns, self.group)
+
+class Panels:
+    """The memory of `count` matrices of one layout. `product` gives the shapes."""
+
+    def __init__(self, weight: Weight, count: int, parts: int, arena: Arena) -> None:
+        layout = self.layout = Layout.of(weight)
+        form = codec.CODECS[layout.codec]
+        self.outputs = weight.shape[0] // parts
+        self.count, self.parts = -(-self.outputs // PANEL), parts
+        each, groups = (count, self.count, parts), -(-layout.columns // layout.group)
+        self.scales = arena.zeros((*each, 0 if layout.codec == codec.BF16 else groups, PANEL), np.float32)
+        varied = isinstance(weight, Quantized) and weight.zeros is not None
+        self.zeros = arena.zeros(self.scales.shape if varied else (PANEL,), np.uint32)
+        self.zeros.view(np.int16)[...] = _offset(weight)
+        self.codes = arena.zeros((form.streams, *each, layout.columns // 2 // form.step, PANEL), np.uint32)
+        self.nbytes = self.scales.nbytes + self.zeros.nbytes + self.codes.nbytes
+        self.arguments = {
+            "codec": layout.codec,
+            "codes": self.codes,
+            "apart": self.codes[0].size,
+            "pace": PANEL * LANES // 2 // form.step,
+            "scales": self.scales,
+            "zeros": self.zeros,
+            "zeros_stride": PANEL * varied,
+            "inputs": layout.columns,
+            "group": layout.group,
+        }
+
+    def put(self, index: int, weight: Weight, team: Team) -> None:
+        layout = self.layout
+        assert Layout.of(weight) == layout and weight.shape[0] == self.outputs * self.parts
+        step = max(1, _STAGED // (PANEL * max(1, layout.columns)))
+        for part, first in itertools.product(
+            range(self.parts), range(0, self.count if layout.columns else 0, step)
+        ):
+            some = range(part * self.outputs, (part + 1) * self.outputs)[
+                first * PANEL : (first + step) * PANEL
+            ]
+            rows, place = slice(some.start, some.stop), (index, slice(first, first + step), part)
+            if isinstance(weight, Quantized):
+                codes, scales, zeros = _quantized(weight, rows, layout)
+                if zeros is not None:
+                    self.zeros[place] = _by_panel(zeros.long() & 0xFFFF) * 0x10001
+            elif layout.codec == codec.INT16:
+                codes, scales = _rounded(_padded(weight[rows], layout, torch.float32), layout, team)
+            else:
+                codes = _padded(weight[rows], layout, torch.bfloat16).view(torch.int16)
+            if layout.codec != codec.BF16:
+                self.scales[place] = _by_panel(scales)
+            words = codec.CODECS[layout.codec].pack(codes[:, : layout.columns])
+            torch.from_numpy(self.codes.view(np.int32))[:, *place] = words
+
+
+def _by_panel(values: Tensor) -> NDArray[Any]:
+    """From [outputs, groups] to [panels, groups, PANEL]."""
+    return values.unflatten(0, (-1, PANEL)).transpose(1, 2).numpy()
+
+
+def _offset(weight: Weight) -> int:
+    """What makes the codes unsigned."""
+    return 128 if isinstance(weight, Quantized) and weight.kind == "int8" else 0
 
 
 def _even_cut(size: int, most: int, unit: int) -> int:
@@ -55,30 +119,13 @@ def _even_cut(size: int, most: int, unit: int) -> int:
     return -(-units // -(-units // (most // unit))) * unit
 
 
-def pack(weight: Weight, outputs: range, layout: Layout, panels: NDArray[np.uint32], team: Team) -> None:
-    """Write these rows of the weight into `panels` [panels, words]."""
-    step = max(1, _STAGED // (PANEL * max(1, layout.columns)))
-    target = torch.from_numpy(panels.view(np.int32)).view(len(panels), panels.shape[1] // PANEL, PANEL)
-    for first in range(0, len(panels) if layout.columns else 0, step):
-        some = outputs[first * PANEL : (first + step) * PANEL]
-        rows = slice(some.start, some.stop)
-        if isinstance(weight, Quantized):
-            codes, headers = _quantized(weight, rows, layout)
-        elif layout.codec == codec.INT16:
-            codes, headers = _rounded(_padded(weight[rows], layout, torch.float32), layout, team)
-        else:
-            codes, headers = _padded(weight[rows], layout, torch.bfloat16).view(torch.int16), []
-        records = codec.CODECS[layout.codec].pack(codes, headers, layout.group)
-        target[first : first + step] = records[:, : target.shape[1]]
-
-
 def _padded(rows: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
     padded = torch.zeros(round_up(len(rows), PANEL), round_up(layout.columns, layout.group), dtype=dtype)
     padded[: len(rows), : rows.shape[1]] = rows
     return padded
 
 
-def _rounded(rows: Tensor, layout: Layout, team: Team) -> tuple[Tensor, list[Tensor]]:
+def _rounded(rows: Tensor, layout: Layout, team: Team) -> tuple[Tensor, Tensor]:
     count, columns = rows.shape
     codes, scales = torch.empty_like(rows, dtype=torch.int16), torch.empty(columns // layout.group, count)
     team.run(
@@ -87,6 +134,7 @@ def _rounded(rows: Tensor, layout: Layout, team: Team) -> tuple[Tensor, list[Ten
         count=np.array([count]),
         x=rows.numpy(),
         x_stride=columns,
+        width=columns,
         inputs=columns,
         depth=layout.group,
         orders=None,
@@ -97,11 +145,11 @@ def _rounded(rows: Tensor, layout: Layout, team: Team) -> tuple[Tensor, list[Ten
         scales=scales.numpy(),
         most_rows=count,
     )
-    return codes, [scales.T]
+    return codes, scales.T
 
 
-def _quantized(weight: Quantized, rows: slice, layout: Layout) -> tuple[Tensor, list[Tensor]]:
-    """A padding column multiplies zero, and a padding output has a scale of zero."""
+def _quantized(weight: Quantized, rows: slice, layout: Layout) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Codes, scales and zeros. A padding column multiplies zero, and a padding output has a scale of zero."""
     sources = torch.arange(0, layout.columns, layout.group) // weight.group
 
     def by_group(values: Tensor) -> Tensor:
@@ -111,8 +159,6 @@ def _quantized(weight: Quantized, rows: slice, layout: Layout) -> tuple[Tensor, 
     if weight.kind == "fp8":
         e4m3 = _padded(weight.codes[rows].view(torch.uint8), layout, torch.uint8)
         codes, units = codec.to_small_floats(e4m3.view(len(e4m3), -1, layout.group))
-        return codes.flatten(1), [scales * units]
-    offset = 128 if weight.kind == "int8" else 0
-    zeros = (torch.zeros_like(scales) if weight.zeros is None else by_group(weight.zeros)).short() + offset
-    pairs = torch.stack([zeros, zeros], dim=2).view(torch.int32)[..., 0]
-    return _padded(weight.codes[rows], layout, torch.int16) + offset, [scales, pairs]
+        return codes.flatten(1), scales * units, None
+    zeros = None if weight.zeros is None else by_group(weight.zeros) + _offset(weight)
+    return _padded(weight.codes[rows], layout, torch.int16) + _offset(weight), scales, zeros

@@ -19,7 +19,7 @@ from yoke.backends.cpu.simd import (
     store_activations,
 )
 from yoke.backends.cpu.tape import Kernel
-from yoke.backends.cpu.tile import TILE_ROWS, bf16_tile, expand, fixed_tile
+from yoke.backends.cpu.tile import DECODING_ROWS, EXPANDED_APART, TILE_ROWS, bf16_tile, expand, fixed_tile
 
 STORE, ADD, SILU, GELU_TANH = range(4)  # what becomes of the sums
 BLOCK_ROWS = 192  # in a job: they share each panel while it is in the nearest cache
@@ -66,15 +66,18 @@ def product(
     x_scales: Floats,  # [stretches, most rows], for fixed point
     most_rows: int,
     codec: int,
-    panels: Words,  # [matrices, panels, parts, panel_words]
+    codes: Words,  # [streams, matrices, panels, parts, steps, PANEL]
+    apart: int,
+    pace: int,  # words of a stream for LANES inputs
+    scales: Floats,  # [matrices, panels, parts, groups, PANEL]
+    zeros: Words,  # the same in pairs of int16, or one row for all
+    zeros_stride: int,
     panel_count: int,
     parts: int,  # 2 for gates and values
-    panel_words: int,
     bias: Floats,  # [panels, parts, PANEL]
     inputs: int,
     depth: int,  # inputs in a stretch, which all tiles pass before the next
-    depth_words: int,
-    group: int,  # inputs in a record
+    group: int,  # inputs that have one scale
     shares: int,  # jobs that split the panels
     ending: int,
     y: Floats,  # activations, if the ending is one
@@ -83,29 +86,34 @@ def product(
     block, share = divmod(job, shares)
     if listed:
         matrix, first, height = blocks[block * BLOCK], blocks[block * BLOCK + 1], blocks[block * BLOCK + 2]
-        panels += matrix * panel_count * parts * panel_words
     else:
         block_count = -(-count[0] // BLOCK_ROWS)
-        first = count[0] * block // block_count
+        matrix, first = 0, count[0] * block // block_count
         height = count[0] * (block + 1) // block_count - first
     tiles = -(-height // TILE_ROWS)
     short, taller = divmod(height, tiles)
-    stretches = max(1, -(-inputs // depth))
+    stretches, groups, stretch_groups = max(1, -(-inputs // depth)), -(-inputs // group), depth // group
     gates, expanded = scratch, as_words(scratch + 2 * BLOCK_ROWS * PANEL)
+    expanding = codec > INT16 and height > DECODING_ROWS
     # Weights are read once, in order. Each of several tiles prefetches a share of the next stretch.
-    ahead_step = -(-8 * depth_words // (depth * tiles))
+    streaming, tile_pace = tiles == 1 and not expanding, -(-pace // tiles)
+    # LANES inputs are two steps of INT16. They are eight pairs of BF16, whose tile counts in bytes.
+    ahead_step = -(-tile_pace // 2) if codec <= INT16 or expanding else PANEL
 
     for panel in range(panel_count * share // shares * parts, panel_count * (share + 1) // shares * parts):
-        column, part = divmod(panel, parts)
+        part, index = panel % parts, matrix * panel_count * parts + panel
         sums = gates + part * BLOCK_ROWS * PANEL
         for stretch in range(stretches):
-            start, pairs = stretch * depth, min(depth, inputs - stretch * depth) // 2
-            weights, form = panels + (panel * panel_words + stretch * depth_words), codec
-            words = min(depth_words, panel_words - stretch * depth_words)
-            ahead = weights + (_STREAM_AHEAD if tiles == 1 else words)
-            if tiles > 1 and codec > INT16:
-                expand(codec, weights, pairs, group // 2, expanded)
-                weights, form = expanded, INT16
+            start, length = stretch * depth, min(depth, inputs - stretch * depth)
+            weights, first_group = (
+                codes + (index * inputs + start) // LANES * pace,
+                index * groups + stretch * stretch_groups,
+            )
+            points, form, distance = zeros + first_group * zeros_stride, codec, apart
+            ahead = weights + (_STREAM_AHEAD if streaming else length // LANES * pace)
+            if expanding:
+                expand(codec, weights, apart, points, zeros_stride, length // 2, group // 2, expanded)
+                weights, form, distance = expanded, INT16, EXPANDED_APART
             top = 0
             for tile in range(tiles):
                 rows, row, c = short + (tile < taller), first + top, sums + top * PANEL
@@ -115,16 +123,17 @@ def product(
                 if _HAS_BF16 and codec == BF16:
                     bf16_tile(
                         rows, _STRIPS, as_activations(x) + (row * x_stride + start), x_stride,
-                        weights, PANEL, pairs, c, PANEL, True, ahead, ahead_step,
+                        weights, PANEL, length // 2, c, PANEL, True, ahead, ahead_step,
                     )  # fmt: skip
                 else:
                     fixed_tile(
                         form, rows, x + (row * x_stride + start), x_stride,
                         x_scales + (stretch * most_rows + row),
-                        weights, pairs, group // 2, c, ahead, ahead_step,
+                        weights, distance, scales + first_group * PANEL, points, zeros_stride,
+                        length // 2, group // 2, c, ahead, apart, ahead_step,
                     )  # fmt: skip
                 if stretch + 1 == stretches and part + 1 == parts:
-                    at = row * y_stride + column * PANEL
+                    at = row * y_stride + panel // parts * PANEL
                     _finish(c, gates + top * PANEL, rows, ending, part > 0, y, at, y_stride)
-                ahead += pairs * ahead_step // 4
+                ahead += length // LANES * tile_pace
                 top += rows

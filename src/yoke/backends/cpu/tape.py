@@ -18,7 +18,7 @@ from yoke.backends.cpu.simd import PANEL
 
 # The words of an entry. A kernel's address of zero ends a stretch.
 ADDRESS, COUNT, BATCHED, TIMES, ARGUMENTS = range(5)
-MAX_ARGUMENTS = 24
+MAX_ARGUMENTS = 26
 ENTRY = ARGUMENTS + MAX_ARGUMENTS
 
 _ONE = np.ones(1, np.int64)

@@ -7,6 +7,7 @@ output is summed in the order of the pairs whatever the tile's shape, so a row's
 depend on the rows beside it. Each shape is a function of its own, so that it has all the registers.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +16,8 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from yoke.backends.cpu.codec import CODECS, INT16, PAIRS, STEP_PAIRS, Codec
+from yoke.backends.cpu.codec import CODECS, INT16, PAIRS, STREAMS, Codec
+from yoke.backends.cpu.fixed_point import MAX_DEPTH
 from yoke.backends.cpu.isa import FEATURES, ISA
 from yoke.backends.cpu.jit import I8, I32, I64, Floats, Halves, Words, at, call, primitive
 from yoke.backends.cpu.simd import (
@@ -32,8 +34,11 @@ from yoke.backends.cpu.simd import (
 )
 
 TILE_ROWS = 6
+DECODING_ROWS = 4  # a taller tile has no registers left to decode in
+EXPANDED_APART = (MAX_DEPTH // 2 // STREAMS + 1) * PANEL
 LINE = 64  # bytes in a cache line, and in a pair of a strip
 
+_GROUPS_AHEAD = 4
 _HEIGHTS = range(1, TILE_ROWS + 1)
 
 
@@ -120,64 +125,75 @@ def _floating(rows: int, strips: int, b: Any, *arguments: Any) -> None:
 
 
 @contextmanager
-def _records(b: Any, codec: Codec, panel: Any, pairs: Any, group: Any) -> Iterator[tuple[Any, Any, Any]]:
-    """A loop over a panel's records. It yields the record, its first pair and its number of steps."""
-    size = b.add(b.mul(group, I64(PANEL * codec.bits // 16)), I64(codec.header * PANEL))
-    with cgutils.for_range_slice(b, I64(0), pairs, group) as (first, index):
-        left = b.sub(pairs, first)
-        count = b.select(b.icmp_signed("<", left, group), left, group)
-        yield _offset(b, panel, size, index), first, b.udiv(count, I64(STEP_PAIRS))
+def _groups(b: Any, codec: Codec, pairs: Any, group: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """A loop over the groups, of which the last may be short. It yields the index and the range of steps."""
+    steps, length = (b.udiv(count, I64(codec.step)) for count in (pairs, group))
+    with cgutils.for_range_slice(b, I64(0), steps, length) as (first, index):
+        stop = b.add(first, length)
+        yield index, first, b.select(b.icmp_signed("<", steps, stop), steps, stop)
 
 
-def _decoded(b: Any, codec: Codec, record: Any, step: Any, pair: int, strip: int) -> Any:
-    def load(count: Any, row: int) -> Any:
-        words = _offset(b, record, I64(codec.planes * PANEL), count, row * PANEL + strip * LANES)
-        return b.load(at(b, words, PAIRS), align=4)
+def _plane(b: Any, codes: Any, apart: Any, step: Any, stream: int, strip: int) -> Any:
+    return at(b, _offset(b, _offset(b, codes, apart, I64(stream)), I64(PANEL), step, strip * LANES), PAIRS)
 
-    plane, part = divmod(pair, STEP_PAIRS // codec.planes)
-    return codec.decode(b, load(step, codec.header + plane), part, lambda: load(I64(0), 1))
+
+def _decoded(
+    b: Any, codec: Codec, codes: Any, apart: Any, zeros: Any, step: Any, pair: int, strip: int
+) -> Any:
+    stream, part = divmod(pair, codec.parts)
+    plane = b.load(_plane(b, codes, apart, step, stream, strip), align=4)
+    return codec.decode(
+        b, plane, part, lambda: b.load(at(b, b.gep(zeros, [I64(strip * LANES)]), PAIRS), align=4)
+    )
 
 
 def _fixed(codec: Codec, rows: int, b: Any, *arguments: Any) -> None:
-    a, a_stride, a_scales, panel, pairs, group, c, ahead, ahead_step = arguments
-    cells = [(row, strip) for row in range(rows) for strip in range(ISA.strips)]
+    a, a_stride, a_scales, codes, apart, scales, zeros, zeros_stride, pairs, group, c, *ahead = arguments
+    ahead_start, ahead_apart, ahead_step = ahead
+    strips = range(ISA.strips)
     lefts = [_offset(b, a, a_stride, I64(row)) for row in range(rows)]
-    with _records(b, codec, panel, pairs, group) as (record, first, steps):
-        sums = {cell: cgutils.alloca_once_value(b, INTS(None)) for cell in cells}
-        with cgutils.for_range(b, steps) as loop:
-            start = b.add(first, b.mul(loop.index, I64(STEP_PAIRS)))
-            for line in range(codec.planes * ISA.strips if rows < TILE_ROWS - 1 else codec.planes):
-                _prefetch(b, _offset(b, at(b, ahead, I8), ahead_step, start, line * LINE))
-            for pair in range(STEP_PAIRS):
-                columns = [_decoded(b, codec, record, loop.index, pair, strip) for strip in range(ISA.strips)]
+    with _groups(b, codec, pairs, group) as (index, first, stop):
+        own_scales, own_zeros = _offset(b, scales, I64(PANEL), index), _offset(b, zeros, zeros_stride, index)
+        for table, strip in itertools.product((own_scales, own_zeros), strips):
+            _prefetch(b, at(b, b.gep(table, [I64(_GROUPS_AHEAD * PANEL + strip * LANES)]), I8))
+        sums = {
+            cell: cgutils.alloca_once_value(b, INTS(None)) for cell in itertools.product(range(rows), strips)
+        }
+        with cgutils.for_range(b, stop, start=first) as loop:
+            wanted = _offset(b, ahead_start, ahead_step, loop.index)
+            for stream, strip in itertools.product(range(STREAMS), strips if rows < 5 else [0]):
+                _prefetch(b, at(b, _offset(b, wanted, ahead_apart, I64(stream), strip * LANES), I8))
+            for pair in range(codec.step):
+                columns = [
+                    _decoded(b, codec, codes, apart, own_zeros, loop.index, pair, strip) for strip in strips
+                ]
                 for row in range(rows):
-                    x = _pair(b, _offset(b, lefts[row], I64(2), start, 2 * pair))
-                    for strip in range(ISA.strips):
+                    x = _pair(b, _offset(b, lefts[row], I64(2 * codec.step), loop.index, 2 * pair))
+                    for strip in strips:
                         b.store(
                             _integer_dot(b, x, columns[strip], b.load(sums[row, strip])), sums[row, strip]
                         )
-        for row, strip in cells:
+        for (row, strip), total in sums.items():
             output = at(b, b.gep(c, [I64(row * PANEL + strip * LANES)]), FLOATS)
-            scales = b.load(at(b, b.gep(record, [I64(strip * LANES)]), FLOATS), align=4)
-            v = b.fmul(b.sitofp(b.load(sums[row, strip]), FLOATS), scales)
+            v = b.load(at(b, b.gep(own_scales, [I64(strip * LANES)]), FLOATS), align=4)
+            v = b.fmul(b.sitofp(b.load(total), FLOATS), v)
             row_scale = broadcast(b, b.load(b.gep(a_scales, [I64(row)])))
             b.store(multiply_add(b, v, row_scale, b.load(output, align=4)), output, align=4)
 
 
-def _expanding(codec: Codec, b: Any, panel: Any, pairs: Any, group: Any, target: Any) -> None:
-    def put(record: Any, step: Any, row: int, strip: int, v: Any) -> None:
-        words = _offset(b, record, I64(STEP_PAIRS * PANEL), step, row * PANEL + strip * LANES)
-        b.store(v, at(b, words, v.type), align=4)
-
-    with _records(b, codec, panel, pairs, group) as (record, first, steps):
-        copy = _offset(b, target, I64(PANEL), b.add(first, b.udiv(first, group)))
-        for strip in range(ISA.strips):
-            put(copy, I64(0), 0, strip, b.load(at(b, b.gep(record, [I64(strip * LANES)]), INTS), align=4))
-        with cgutils.for_range(b, steps) as loop:
-            for strip in range(ISA.strips):
-                numbers = [_decoded(b, codec, record, loop.index, pair, strip) for pair in range(STEP_PAIRS)]
-                for pair, v in enumerate(numbers):
-                    put(copy, loop.index, 1 + pair, strip, v)
+def _expanding(codec: Codec, b: Any, *arguments: Any) -> None:
+    codes, apart, zeros, zeros_stride, pairs, group, target = arguments
+    with (
+        _groups(b, codec, pairs, group) as (index, first, stop),
+        cgutils.for_range(b, stop, start=first) as loop,
+    ):
+        own_zeros = _offset(b, zeros, zeros_stride, index)
+        for start, strip in itertools.product(range(0, codec.step, STREAMS), range(ISA.strips)):
+            step = b.add(b.mul(loop.index, I64(codec.parts)), I64(start // STREAMS))
+            some = range(start, start + STREAMS)
+            numbers = [_decoded(b, codec, codes, apart, own_zeros, loop.index, pair, strip) for pair in some]
+            for stream, v in enumerate(numbers):
+                b.store(v, _plane(b, target, I64(EXPANDED_APART), step, stream, strip), align=4)
 
 
 def _dispatch(b: Any, name: str, key: Any, bodies: dict[int, Callable[..., None]], *arguments: Any) -> None:
@@ -234,31 +250,47 @@ bf16_tile = _floating_tile(range(ISA.strips, ISA.strips + 1))
 def fixed_tile(
     b: Any,
     codec: int,
-    rows: int,
+    rows: int,  # up to DECODING_ROWS, unless the codec is INT16
     a: Halves,
     a_stride: int,
     a_scales: Floats,  # [rows]
-    panel: Words,
+    codes: Words,
+    apart: int,  # words from one stream to the next
+    scales: Floats,  # [groups, PANEL]
+    zeros: Words,
+    zeros_stride: int,
     pairs: int,
-    group: int,  # pairs in a record
+    group: int,  # pairs that have one scale
     c: Floats,  # [rows, PANEL]
-    ahead: Words,
+    ahead: Words,  # streams that are prefetched meanwhile, `ahead_step` words for each step
+    ahead_apart: int,
     ahead_step: int,
 ) -> None:
-    """A record's sums are exact integers, so its codes give the same bits as their expansion does."""
+    """A group's sums are exact integers, so its codes give the same bits as their expansion does."""
     bodies: dict[int, Callable[..., None]] = {
         number * TILE_ROWS + height: partial(_fixed, CODECS[number], height)
         for number in range(INT16, len(CODECS))
-        for height in _HEIGHTS
+        for height in _HEIGHTS[: TILE_ROWS if number == INT16 else DECODING_ROWS]
     }
-    arguments = a, a_stride, a_scales, panel, pairs, group, c, ahead, ahead_step
-    _dispatch(b, "fixed_tile", b.add(b.mul(codec, I64(TILE_ROWS)), rows), bodies, *arguments)
+    operands = a, a_stride, a_scales, codes, apart, scales, zeros, zeros_stride, pairs, group, c
+    key = b.add(b.mul(codec, I64(TILE_ROWS)), rows)
+    _dispatch(b, "fixed_tile", key, bodies, *operands, ahead, ahead_apart, ahead_step)
 
 
 @primitive
-def expand(b: Any, codec: int, panel: Words, pairs: int, group: int, target: Words) -> None:
-    """Write the same records in INT16, for many tiles to read."""
+def expand(
+    b: Any,
+    codec: int,
+    codes: Words,
+    apart: int,
+    zeros: Words,
+    zeros_stride: int,
+    pairs: int,
+    group: int,
+    target: Words,
+) -> None:
+    """Write the same numbers in INT16, with the streams EXPANDED_APART, for many tiles to read."""
     bodies: dict[int, Callable[..., None]] = {
         number: partial(_expanding, CODECS[number]) for number in range(INT16, len(CODECS))
     }
-    _dispatch(b, "expand", codec, bodies, panel, pairs, group, target)
+    _dispatch(b, "expand", codec, bodies, codes, apart, zeros, zeros_stride, pairs, group, target)
