@@ -29,9 +29,9 @@ MAX_FLOAT_GROUP = 512
 @dataclass(frozen=True)
 class Codec:
     bits: int
-    # Emits the numbers of the `part`th pair that a plane holds, given a function that loads the zeros.
-    decode: Callable[[Any, Any, int, Callable[[], Any]], Any]
+    decode: Callable[[Any, Any, int], Any]  # emits the numbers of the `part`th pair that a plane holds
     streams: int = STREAMS
+    has_zeros: bool = False  # which are still to be taken from those numbers
 
     @property
     def parts(self) -> int:
@@ -55,18 +55,18 @@ def _all(value: int) -> Any:
     return PAIRS([value] * PAIRS.count)
 
 
-def _whole(b: Any, plane: Any, part: int, zeros: Callable[[], Any]) -> Any:
+def _whole(b: Any, plane: Any, part: int) -> Any:
     return plane
 
 
 def _unsigned(bits: int) -> Codec:
-    def decode(b: Any, plane: Any, part: int, zeros: Callable[[], Any]) -> Any:
-        return b.sub(b.and_(b.lshr(plane, _all(part * bits)), _all(2**bits - 1)), zeros())
+    def decode(b: Any, plane: Any, part: int) -> Any:
+        return b.and_(b.lshr(plane, _all(part * bits)), _all(2**bits - 1))
 
-    return Codec(bits, decode)
+    return Codec(bits, decode, has_zeros=True)
 
 
-def _small_float(b: Any, plane: Any, part: int, zeros: Callable[[], Any]) -> Any:
+def _small_float(b: Any, plane: Any, part: int) -> Any:
     """A byte is five bits of a signed number, then three that say how far to shift it."""
     number = b.ashr(b.shl(plane, _all(8 - 8 * part)), _all(11))
     if "avx2" not in FEATURES or "avx512bw" in FEATURES:

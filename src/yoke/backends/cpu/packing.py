@@ -18,6 +18,7 @@ from yoke.backends.cpu.team import Team
 from yoke.backends.weights import Quantized, Weight
 
 _STAGED = 1 << 20  # weights converted at a time, which bounds the memory that loading needs
+_PAGE, _STAGGER = 1024, 256  # words: streams start at different places of a page, so in different cache sets
 _CODECS = {"int8": codec.UINT8, "int4": codec.UINT4, "fp8": codec.FLOAT8}
 
 
@@ -64,12 +65,15 @@ class Panels:
         varied = isinstance(weight, Quantized) and weight.zeros is not None
         self.zeros = arena.zeros(self.scales.shape if varied else (PANEL,), np.uint32)
         self.zeros.view(np.int16)[...] = _offset(weight)
-        self.codes = arena.zeros((form.streams, *each, layout.columns // 2 // form.step, PANEL), np.uint32)
+        shape = (*each, layout.columns // 2 // form.step, PANEL)
+        size = math.prod(shape)
+        self._streams = arena.zeros((form.streams, size + (_STAGGER - size) % _PAGE), np.uint32)
+        self.codes = self._streams[:, :size].reshape(form.streams, *shape)
         self.nbytes = self.scales.nbytes + self.zeros.nbytes + self.codes.nbytes
         self.arguments = {
             "codec": layout.codec,
-            "codes": self.codes,
-            "apart": self.codes[0].size,
+            "codes": self._streams,
+            "apart": self._streams.shape[1],
             "pace": PANEL * LANES // 2 // form.step,
             "scales": self.scales,
             "zeros": self.zeros,

@@ -2,7 +2,9 @@
 
 import math
 
-from yoke.backends.cpu.codec import BF16, INT16
+import numpy as np
+
+from yoke.backends.cpu.codec import BF16, INT16, STREAMS
 from yoke.backends.cpu.fixed_point import MAX_DEPTH
 from yoke.backends.cpu.isa import ISA
 from yoke.backends.cpu.jit import Floats, Halves, Ints, Words, as_words, helper
@@ -19,12 +21,21 @@ from yoke.backends.cpu.simd import (
     store_activations,
 )
 from yoke.backends.cpu.tape import Kernel
-from yoke.backends.cpu.tile import DECODING_ROWS, EXPANDED_APART, TILE_ROWS, bf16_tile, expand, fixed_tile
+from yoke.backends.cpu.tile import (
+    DECODING_ROWS,
+    EXPANDED_APART,
+    SUMMED_ROWS,
+    TILE_ROWS,
+    bf16_tile,
+    expand,
+    fixed_tile,
+)
 
 STORE, ADD, SILU, GELU_TANH = range(4)  # what becomes of the sums
 BLOCK_ROWS = 192  # in a job: they share each panel while it is in the nearest cache
 BLOCK = 3  # words in a table of blocks: the matrix, the first row, the rows
-SCRATCH_FLOATS = (2 * BLOCK_ROWS + MAX_DEPTH) * PANEL
+_SPARE = MAX_DEPTH * PANEL  # words for a stretch that is expanded, or else for the sums of groups
+SCRATCH_FLOATS = 2 * BLOCK_ROWS * PANEL + _SPARE
 
 _GELU = -2 * math.sqrt(2 / math.pi) * LOG2E
 _STREAM_AHEAD = ISA.lookahead // 4  # words
@@ -52,6 +63,15 @@ def _finish(
             else:
                 v = v * _activate(load(gates + (row * PANEL + i)), ending) if gated else _activate(v, ending)
                 store_activations(as_activations(y) + output, v)
+
+
+@helper
+def _sum_groups(row: Halves, inputs: int, group: int, sums: Words) -> None:
+    for start in range(0, inputs, group):
+        total, numbers = 0, row + start
+        for i in range(min(group, inputs - start)):
+            total += int(np.int16(numbers[i]))
+        sums[start // group * SUMMED_ROWS] = total
 
 
 @Kernel
@@ -90,13 +110,18 @@ def product(
         block_count = -(-count[0] // BLOCK_ROWS)
         matrix, first = 0, count[0] * block // block_count
         height = count[0] * (block + 1) // block_count - first
-    tiles = -(-height // TILE_ROWS)
-    short, taller = divmod(height, tiles)
     stretches, groups, stretch_groups = max(1, -(-inputs // depth)), -(-inputs // group), depth // group
-    gates, expanded = scratch, as_words(scratch + 2 * BLOCK_ROWS * PANEL)
-    expanding = codec > INT16 and height > DECODING_ROWS
-    # Weights are read once, in order. Each of several tiles prefetches a share of the next stretch.
-    streaming, tile_pace = tiles == 1 and not expanding, -(-pace // tiles)
+    gates, spare = scratch, as_words(scratch + 2 * BLOCK_ROWS * PANEL)
+    # Narrow codes are decoded by each of a few tiles, or expanded once for many.
+    decoding = codec > INT16 and height <= SUMMED_ROWS and groups * SUMMED_ROWS <= _SPARE
+    expanding = codec > INT16 and not decoding
+    tiles = -(-height // (DECODING_ROWS if decoding else TILE_ROWS))
+    short, taller = divmod(height, tiles)
+    for row in range(height if decoding else 0):
+        _sum_groups(x + (first + row) * x_stride, inputs, group, spare + row)
+    # Weights are read once, in order. Each of several tiles prefetches a part of a stream's next stretch.
+    streams, streaming = 1 if codec == BF16 else STREAMS, tiles == 1 and not expanding
+    tile_pace = -(-pace // max(1, tiles // streams))
     # LANES inputs are two steps of INT16. They are eight pairs of BF16, whose tile counts in bytes.
     ahead_step = -(-tile_pace // 2) if codec <= INT16 or expanding else PANEL
 
@@ -110,13 +135,15 @@ def product(
                 index * groups + stretch * stretch_groups,
             )
             points, form, distance = zeros + first_group * zeros_stride, codec, apart
-            ahead = weights + (_STREAM_AHEAD if streaming else length // LANES * pace)
+            following = weights + (_STREAM_AHEAD if streaming else length // LANES * pace)
             if expanding:
-                expand(codec, weights, apart, points, zeros_stride, length // 2, group // 2, expanded)
-                weights, form, distance = expanded, INT16, EXPANDED_APART
+                expand(codec, weights, apart, points, zeros_stride, length // 2, group // 2, spare)
+                weights, form, distance = spare, INT16, EXPANDED_APART
             top = 0
             for tile in range(tiles):
                 rows, row, c = short + (tile < taller), first + top, sums + top * PANEL
+                turn, stream = divmod(tile, streams)
+                ahead = following + (stream * apart + turn * (length // LANES * tile_pace))
                 if not stretch:
                     for i in range(0, rows * PANEL, LANES):
                         store(c + i, load(bias + (panel * PANEL + i % PANEL)))
@@ -129,11 +156,11 @@ def product(
                     fixed_tile(
                         form, rows, x + (row * x_stride + start), x_stride,
                         x_scales + (stretch * most_rows + row),
+                        spare + (stretch * stretch_groups * SUMMED_ROWS + top),
                         weights, distance, scales + first_group * PANEL, points, zeros_stride,
-                        length // 2, group // 2, c, ahead, apart, ahead_step,
+                        length // 2, group // 2, c, ahead, ahead_step,
                     )  # fmt: skip
                 if stretch + 1 == stretches and part + 1 == parts:
                     at = row * y_stride + panel // parts * PANEL
                     _finish(c, gates + top * PANEL, rows, ending, part > 0, y, at, y_stride)
-                ahead += length // LANES * tile_pace
                 top += rows

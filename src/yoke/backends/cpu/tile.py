@@ -35,6 +35,7 @@ from yoke.backends.cpu.simd import (
 
 TILE_ROWS = 6
 DECODING_ROWS = 4  # a taller tile has no registers left to decode in
+SUMMED_ROWS = 2 * DECODING_ROWS
 EXPANDED_APART = (MAX_DEPTH // 2 // STREAMS + 1) * PANEL
 LINE = 64  # bytes in a cache line, and in a pair of a strip
 
@@ -137,19 +138,18 @@ def _plane(b: Any, codes: Any, apart: Any, step: Any, stream: int, strip: int) -
     return at(b, _offset(b, _offset(b, codes, apart, I64(stream)), I64(PANEL), step, strip * LANES), PAIRS)
 
 
-def _decoded(
-    b: Any, codec: Codec, codes: Any, apart: Any, zeros: Any, step: Any, pair: int, strip: int
-) -> Any:
+def _decoded(b: Any, codec: Codec, codes: Any, apart: Any, step: Any, pair: int, strip: int) -> Any:
     stream, part = divmod(pair, codec.parts)
-    plane = b.load(_plane(b, codes, apart, step, stream, strip), align=4)
-    return codec.decode(
-        b, plane, part, lambda: b.load(at(b, b.gep(zeros, [I64(strip * LANES)]), PAIRS), align=4)
-    )
+    return codec.decode(b, b.load(_plane(b, codes, apart, step, stream, strip), align=4), part)
+
+
+def _strip(b: Any, table: Any, strip: int, kind: Any) -> Any:
+    return b.load(at(b, b.gep(table, [I64(strip * LANES)]), kind), align=4)
 
 
 def _fixed(codec: Codec, rows: int, b: Any, *arguments: Any) -> None:
-    a, a_stride, a_scales, codes, apart, scales, zeros, zeros_stride, pairs, group, c, *ahead = arguments
-    ahead_start, ahead_apart, ahead_step = ahead
+    a, a_stride, a_scales, a_sums, codes, apart, scales, zeros, zeros_stride, pairs, group, c = arguments[:-2]
+    ahead, ahead_step = arguments[-2:]
     strips = range(ISA.strips)
     lefts = [_offset(b, a, a_stride, I64(row)) for row in range(rows)]
     with _groups(b, codec, pairs, group) as (index, first, stop):
@@ -160,13 +160,10 @@ def _fixed(codec: Codec, rows: int, b: Any, *arguments: Any) -> None:
             cell: cgutils.alloca_once_value(b, INTS(None)) for cell in itertools.product(range(rows), strips)
         }
         with cgutils.for_range(b, stop, start=first) as loop:
-            wanted = _offset(b, ahead_start, ahead_step, loop.index)
-            for stream, strip in itertools.product(range(STREAMS), strips if rows < 5 else [0]):
-                _prefetch(b, at(b, _offset(b, wanted, ahead_apart, I64(stream), strip * LANES), I8))
+            for strip in strips:
+                _prefetch(b, at(b, _offset(b, ahead, ahead_step, loop.index, strip * LANES), I8))
             for pair in range(codec.step):
-                columns = [
-                    _decoded(b, codec, codes, apart, own_zeros, loop.index, pair, strip) for strip in strips
-                ]
+                columns = [_decoded(b, codec, codes, apart, loop.index, pair, strip) for strip in strips]
                 for row in range(rows):
                     x = _pair(b, _offset(b, lefts[row], I64(2 * codec.step), loop.index, 2 * pair))
                     for strip in strips:
@@ -175,8 +172,11 @@ def _fixed(codec: Codec, rows: int, b: Any, *arguments: Any) -> None:
                         )
         for (row, strip), total in sums.items():
             output = at(b, b.gep(c, [I64(row * PANEL + strip * LANES)]), FLOATS)
-            v = b.load(at(b, b.gep(own_scales, [I64(strip * LANES)]), FLOATS), align=4)
-            v = b.fmul(b.sitofp(b.load(total), FLOATS), v)
+            v = b.load(total)
+            if codec.has_zeros:
+                row_sum = broadcast(b, b.load(_offset(b, a_sums, I64(SUMMED_ROWS), index, row)))
+                v = b.sub(v, b.mul(b.ashr(_strip(b, own_zeros, strip, INTS), ints(16)), row_sum))
+            v = b.fmul(b.sitofp(v, FLOATS), _strip(b, own_scales, strip, FLOATS))
             row_scale = broadcast(b, b.load(b.gep(a_scales, [I64(row)])))
             b.store(multiply_add(b, v, row_scale, b.load(output, align=4)), output, align=4)
 
@@ -191,9 +191,10 @@ def _expanding(codec: Codec, b: Any, *arguments: Any) -> None:
         for start, strip in itertools.product(range(0, codec.step, STREAMS), range(ISA.strips)):
             step = b.add(b.mul(loop.index, I64(codec.parts)), I64(start // STREAMS))
             some = range(start, start + STREAMS)
-            numbers = [_decoded(b, codec, codes, apart, own_zeros, loop.index, pair, strip) for pair in some]
+            numbers = [_decoded(b, codec, codes, apart, loop.index, pair, strip) for pair in some]
+            zero = _strip(b, own_zeros, strip, PAIRS) if codec.has_zeros else PAIRS(None)
             for stream, v in enumerate(numbers):
-                b.store(v, _plane(b, target, I64(EXPANDED_APART), step, stream, strip), align=4)
+                b.store(b.sub(v, zero), _plane(b, target, I64(EXPANDED_APART), step, stream, strip), align=4)
 
 
 def _dispatch(b: Any, name: str, key: Any, bodies: dict[int, Callable[..., None]], *arguments: Any) -> None:
@@ -254,6 +255,7 @@ def fixed_tile(
     a: Halves,
     a_stride: int,
     a_scales: Floats,  # [rows]
+    a_sums: Words,  # [groups, SUMMED_ROWS]: of each group of each row, for a codec that has zeros
     codes: Words,
     apart: int,  # words from one stream to the next
     scales: Floats,  # [groups, PANEL]
@@ -262,8 +264,7 @@ def fixed_tile(
     pairs: int,
     group: int,  # pairs that have one scale
     c: Floats,  # [rows, PANEL]
-    ahead: Words,  # streams that are prefetched meanwhile, `ahead_step` words for each step
-    ahead_apart: int,
+    ahead: Words,  # prefetched meanwhile, `ahead_step` words for each step
     ahead_step: int,
 ) -> None:
     """A group's sums are exact integers, so its codes give the same bits as their expansion does."""
@@ -272,9 +273,9 @@ def fixed_tile(
         for number in range(INT16, len(CODECS))
         for height in _HEIGHTS[: TILE_ROWS if number == INT16 else DECODING_ROWS]
     }
-    operands = a, a_stride, a_scales, codes, apart, scales, zeros, zeros_stride, pairs, group, c
+    operands = a, a_stride, a_scales, a_sums, codes, apart, scales, zeros, zeros_stride, pairs, group, c
     key = b.add(b.mul(codec, I64(TILE_ROWS)), rows)
-    _dispatch(b, "fixed_tile", key, bodies, *operands, ahead, ahead_apart, ahead_step)
+    _dispatch(b, "fixed_tile", key, bodies, *operands, ahead, ahead_step)
 
 
 @primitive
