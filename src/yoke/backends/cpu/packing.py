@@ -17,7 +17,7 @@ from yoke.backends.cpu.simd import LANES, PANEL
 from yoke.backends.cpu.team import Team
 from yoke.backends.weights import Quantized, Weight
 
-_STAGED = 1 << 20  # weights converted at a time, which bounds the memory that loading needs
+_STAGED = 1 << 19  # weights converted at a time, which bounds the memory that loading needs
 _PAGE, _STAGGER = 1024, 256  # words: streams start at different places of a page, so in different cache sets
 _CODECS = {"int8": codec.UINT8, "int4": codec.UINT4, "fp8": codec.FLOAT8}
 
@@ -124,7 +124,10 @@ def _even_cut(size: int, most: int, unit: int) -> int:
 
 
 def _padded(rows: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
-    padded = torch.zeros(round_up(len(rows), PANEL), round_up(layout.columns, layout.group), dtype=dtype)
+    shape = round_up(len(rows), PANEL), round_up(layout.columns, layout.group)
+    if rows.shape == shape:
+        return rows.to(dtype).contiguous()
+    padded = torch.zeros(shape, dtype=dtype)
     padded[: len(rows), : rows.shape[1]] = rows
     return padded
 
