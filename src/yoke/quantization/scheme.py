@@ -12,6 +12,7 @@ Kind = Literal["int8", "int4", "fp8"]
 Container = Literal["awq", "gptq", "gptq_v2", "packed", "bytes", "plain"]
 
 GROUP_STEP = 16  # the size of a group that a back end is given is a multiple of it
+PADDED_STEP = 32  # and of this, where the loader is free to choose: the CPU holds others in whole bytes
 HEAD = r"(.*\.)?lm_head$"
 
 
