@@ -48,7 +48,7 @@ class IdleCard(Interpreter):
 def open_runner(config: EngineConfig, sizes: Allocate) -> Runner:
     # Copies that torch would queue on a card run here, so they are made trivially small.
     small = {"layers": 1, "width": 2, "head_size": 2, "mlp_width": 2, "vocab_size": 16}
-    model = msgspec.structs.replace(read_model_config(SHAPES["Llama-3.1-8B"]), **small)
+    model = msgspec.structs.replace(read_model_config(SHAPES["Llama-3.1-8B"], EngineConfig()), **small)
     place, card, notices = Place(make_plan(model, [Device(0, 1)], 1), 0), IdleCard(), dict[str, bytes]()
     rendezvous = Rendezvous(notices.__setitem__, notices.__getitem__)
     backend = CudaBackend(

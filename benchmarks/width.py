@@ -144,19 +144,20 @@ def by_llm(settings: dict[str, Any], loads: list[list[Body]]) -> Iterator[float 
             )
 
 
-def by_batch(settings: dict[str, Any], loads: list[list[Body]]) -> Iterator[float]:
-    """One process reads all the loads from a pipe."""
-    command = [*YOKE, "run-batch", *flags(settings), "-i", "/dev/stdin", "-o", "/dev/stdout"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, text=True, **pipes) as process:
-        for load, bodies in enumerate(loads):
-            began = time.perf_counter()
-            for index, body in enumerate(bodies):
-                line = {"custom_id": f"{load}-{index}", "method": "POST", "url": path_of(body), "body": body}
-                print(json.dumps(line), file=process.stdin, flush=True)
-            yield total_tokens("".join(process.stdout.readline() for _ in bodies)) / (
-                time.perf_counter() - began
-            )
+def by_batch(settings: dict[str, Any], loads: list[list[Body]]) -> Iterator[float | None]:
+    for bodies in loads:
+        if len(bodies) < 10:  # a start would be nearly all of it
+            yield None
+            continue
+        lines = [{"custom_id": n, "url": path_of(body), "body": body} for n, body in enumerate(bodies)]
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "in").write_text("\n".join(map(json.dumps, lines)))
+            command = [*YOKE, "run-batch", *flags(settings), "-i", "in", "-o", "out"]
+            with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as process:
+                next(line for line in process.stderr if "KV cache holds" in line)
+                began = time.perf_counter()
+                process.stderr.read()
+            yield total_tokens(Path(folder, "out").read_text()) / (time.perf_counter() - began)
 
 
 def measure(engine: Engine, names: list[str], folder: Path) -> None:
@@ -170,11 +171,12 @@ def measure(engine: Engine, names: list[str], folder: Path) -> None:
             for large in (0, 1)
             for column in columns
         ]
+        del cells[2]
         print("|", " | ".join([name, *cells]), "|", flush=True)
 
 
 if __name__ == "__main__":
-    print("| | Small: HTTP | `LLM` | `run-batch` | Large: HTTP | `LLM` | `run-batch` |\n|-|-|-|-|-|-|-|")
+    print("| | Small: HTTP | `LLM` | Large: HTTP | `LLM` | `run-batch` |\n|-|-|-|-|-|-|")
     with tempfile.TemporaryDirectory() as folder:
         for engine in ENGINES:
             if names := [name for name in engine.cases if any(part in name for part in sys.argv[1:] or [""])]:

@@ -79,7 +79,6 @@ def test_a_quantized_product_is_right_and_the_same_for_any_number_of_rows(
 
 @pytest.mark.skipif("YOKE_CPU_ISA" in os.environ, reason="it is run by this test")
 def test_the_products_in_another_form():
-    other = "avx2" if ISA.bf16_dot else "avx512bf16"
-    subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", __file__], env=os.environ | {"YOKE_CPU_ISA": other}, check=True
-    )
+    """Wide panels and bfloat16 rows, with no vector instruction of x86's own."""
+    form = {"YOKE_CPU_ISA": "avx512bf16", "NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+    subprocess.run([sys.executable, "-m", "pytest", "-q", __file__], env=os.environ | form, check=True)

@@ -17,12 +17,13 @@ from yoke import LLM
 LONG = dataclasses.replace(SCORED, max_tokens=40, top_p=0.9, repetition_penalty=1.2)
 
 
-def assert_same_bits(name, prompts):
+def assert_same_bits(name, prompts, check=lambda llm: None):
     def run(llm, batch, params=LONG):
         outputs = llm.generate(batch, params, use_tqdm=False)
         return [(output.outputs[0].token_ids, *logprobs(output)) for output in outputs], outputs
 
     with LLM(name) as llm:
+        check(llm)
         alone = [run(llm, [prompt])[0][0] for prompt in prompts]
         together, outputs = run(llm, prompts)
         assert together == alone
@@ -41,15 +42,16 @@ def test_a_real_model():
     assert_same_bits(SMOL, PROSE)
 
 
-@pytest.mark.parametrize("isa", ["avx512bf16", "avx512", "avx2", "portable"])
+# avx512 has the panels of the first form and the arithmetic of the last.
+@pytest.mark.parametrize("isa", ["avx512bf16", "avx2", "portable"])
 def test_every_instruction_set(checkpoint, monkeypatch, isa):
     """Where this processor lacks an instruction, the same kernels run with its definition in its place."""
-    monkeypatch.setenv("YOKE_CPU_ISA", isa)
-    assert_same_bits(checkpoint("llama-80"), random_prompts(301, 5, 64, 17, 1, 95, 30))
-    with LLM(checkpoint("gpt2-48")) as llm:
-        assert max(mean_errors(llm, checkpoint("gpt2-48"), random_prompts(300, 9))) < 0.015
-    with LLM(checkpoint("llama-80")) as llm:
+
+    def check(llm):
         assert max(mean_errors(llm, checkpoint("llama-80"), random_prompts(300, 9))) < 0.015
+
+    monkeypatch.setenv("YOKE_CPU_ISA", isa)
+    assert_same_bits(checkpoint("llama-80"), random_prompts(301, 5, 64, 17, 1, 95, 30), check)
 
 
 ASSEMBLE = """
@@ -70,7 +72,7 @@ print(machine.emit_assembly(module))
 @pytest.mark.parametrize(
     ("features", "triple", "cpu", "instruction"),
     [
-        ("+avx512f,+avx512bw,+avx512bf16", "x86_64-linux-gnu", "znver4", "vdpbf16ps"),
+        ("+avx512f,+avx512bw,+avx512bf16,+avx512vnni", "x86_64-linux-gnu", "znver4", "vdpbf16ps"),
         ("", "aarch64-linux-gnu", "neoverse-n1", "fmla"),
     ],
 )

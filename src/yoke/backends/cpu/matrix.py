@@ -101,6 +101,7 @@ class PackedMatrix:
             scale=np.array([scale], np.float32),
             features=features.array,
             y=y.array,
+            width=y.width,
             stride=y.stride,
         )
 
@@ -147,6 +148,7 @@ def _look_up(
     scale: Floats,
     features: Floats,
     y: Floats,
+    width: int,
     stride: int,
 ) -> None:
     row, token = y + job * stride, tokens[job] - first_token
@@ -169,7 +171,7 @@ def _look_up(
                 group // 2,
                 as_words(scratch),
             )
-        for i in range(min(count, stride - start)):
+        for i in range(min(count, width - start)):
             if codec == BF16:
                 as_words(scratch)[0] = as_halves(weights + (i // 2 * PANEL + lane))[i % 2] << 16
                 row[start + i] = scratch[0] * scale[0]
