@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from yoke.backends.cpu.arena import Arena
-from yoke.backends.cpu.isa import ISA
 from yoke.backends.cpu.matrix import PackedMatrix
 from yoke.backends.cpu.product import SCRATCH_FLOATS, STORE
 from yoke.backends.cpu.simd import ACTIVATION
