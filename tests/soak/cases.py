@@ -94,7 +94,11 @@ def _sampling(rng):
 
 def _constraint(rng):
     name = {"type": "string", "maxLength": rng.randint(1, 99)}
-    schema = {"type": "object", "properties": {"name": name, "old": {"type": "boolean"}}, "required": ["name"]}
+    schema = {
+        "type": "object",
+        "properties": {"name": name, "old": {"type": "boolean"}},
+        "required": ["name"],
+    }
     grammars = [
         {"json": schema},
         {"json_object": True},
@@ -120,7 +124,10 @@ def _conversation(route, text, pictures):
         return {
             CHAT: {"type": "image_url", "image_url": {"url": url}},
             RESPONSES: {"type": "input_image", "image_url": url},
-            MESSAGES: {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}},
+            MESSAGES: {
+                "type": "image",
+                "source": {"type": "base64", "media_type": "image/png", "data": data},
+            },
         }[route]
 
     content = [*map(part, pictures), {"type": "input_text" if route == RESPONSES else "text", "text": text}]

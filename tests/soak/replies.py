@@ -5,7 +5,6 @@ from collections import defaultdict
 from contextlib import suppress
 
 from serving import strict_json
-
 from soak.cases import CHAT, COMPLETIONS, GENERATE, MESSAGES, RESPONSES
 
 REFUSED = "refused"

@@ -16,7 +16,6 @@ from threading import Event
 
 import psutil
 from serving import eventually, serving
-
 from soak import clients
 from soak.cases import make_cases
 from soak.clients import PATIENCE
@@ -43,11 +42,13 @@ class Soak:
     def __init__(self, server, seed):
         self.counts = Counter(dict.fromkeys(["requests", "lost", "wrong"], 0))
         self.problems, self.readings = [], []
-        self._server, self._rng = server, random.Random(seed)
+        self._server, self._rng, self._deadline = server, random.Random(seed), time.monotonic()
         self._faults, self._crowds = itertools.cycle(_FAULTS), itertools.cycle(_CROWDS)
 
     def round(self, seconds, count, *, faults):
-        deadline, over = time.monotonic() + seconds, Event()
+        """One that overruns shortens the next."""
+        self._deadline += seconds
+        over = Event()
         cases = [(case, self._alone(case)) for case in make_cases(self._rng, count)]
         seeds = [self._rng.getrandbits(64) for _ in range(1 + next(self._crowds))]
         rng, *others = map(random.Random, seeds)
@@ -58,7 +59,7 @@ class Soak:
                     time.sleep(seconds * rng.uniform(0.05, 0.2))
                     if faults:
                         self._strike(rng)
-                    if time.monotonic() > deadline:
+                    if time.monotonic() > self._deadline:
                         break
             finally:
                 over.set()
@@ -134,7 +135,9 @@ class Soak:
         def is_empty():
             status = self._status()
             held = status["running"] or status["waiting"] or status["cache_tokens_used"]
-            return status["health"] == "ready" and not held and not self._server.call("/load")[1]["server_load"]
+            return (
+                status["health"] == "ready" and not held and not self._server.call("/load")[1]["server_load"]
+            )
 
         self._await(is_empty, "every request and block to be let go")
         self._await(lambda: len(server.net_connections()) == 1, "every connection to close")
@@ -155,7 +158,7 @@ class Soak:
 
 
 def soak(model, *, seed, rounds, seconds, cases, worker_timeout, report=lambda _: None):
-    """Each round lasts at least `seconds`, and has that many new `cases`."""
+    """Each round lasts about `seconds`, and has that many new `cases`."""
     calm = max(rounds // 4, 2)
     with serving(model, *_FLAGS, "--worker-timeout", worker_timeout) as server:
         run = Soak(server, seed)
