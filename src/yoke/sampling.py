@@ -28,7 +28,7 @@ class Sampler(msgspec.Struct, frozen=True, omit_defaults=True):
     # A draw is a function of (seed, choice, position). The core seeds sequences that bring none.
     seed: int | None = None  # in [0, 2**64)
     choice: int = 0
-    # How many of the likeliest tokens to report at each position. None reports nothing.
+    # How many of the likeliest tokens to report at each position: at most all. None reports nothing.
     logprobs: int | None = None
     prompt_logprobs: int | None = None
 

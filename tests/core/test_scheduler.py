@@ -6,7 +6,11 @@ import pytest
 from simulation import BLOCK, Simulation
 from toy import EOS, VOCAB, ToyMatcher, expected_prompt_scores, expected_reply
 
+from yoke.config import EngineConfig
+from yoke.core.messages import Add
+from yoke.core.scheduler import Scheduler
 from yoke.image import Image
+from yoke.protocol import StepResult
 from yoke.sampling import Sampler
 
 
@@ -125,6 +129,30 @@ def test_an_image_is_sent_and_encoded_once_for_all_its_chunks_and_choices():
     run.drain()
     assert [reply.cached for reply in replies] == [0, 40, 40]  # which is inside the second image
     assert run.encoded == [b"cat", b"dog"] and run.sent.count(b"cat") == 1
+
+
+def test_a_step_encodes_no_more_of_images_than_its_budget():
+    run = Simulation(200, max_num_batched_tokens=64)
+    for _ in range(2):  # the second time, a prompt needs only the last token of its image
+        for name in range(8):
+            run.add([1] * 31, 1, images=(Image(0, 1, 29, bytes([name]), bytes([name])),))
+        while run.scheduler.requests:
+            run.encoded.clear()
+            run.tick()
+            assert len(run.encoded) <= 2
+    assert [reply.cached for reply in run.replies.values()] == [0] * 8 + [28] * 8
+
+
+def test_the_choices_of_a_long_cached_prompt_are_admitted_a_few_at_a_time():
+    scheduler = Scheduler(EngineConfig())
+    scheduler.begin(1000, 1, 2**16)
+    for choice in range(40):
+        scheduler.add(Add(choice, [1] * 40_001, 1, Sampler(choice=choice)))
+    admitted = []
+    while flight := scheduler.schedule():
+        admitted.append(len(flight.admissions))
+        scheduler.retire(flight, StepResult(0, flight.number, {chunk.row: 1 for chunk in flight.chunks}))
+    assert admitted == [1, 14, 14, 11]
 
 
 def test_choices_compute_their_prompt_once():

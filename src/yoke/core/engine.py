@@ -50,8 +50,7 @@ class Engine:
         """Callable from any thread. Never blocks."""
         with self._lock:
             if not self._ended:
-                self._steps.inbox.extend(messages)
-                self._loop.call_soon_threadsafe(self._steps.wake)
+                self._loop.call_soon_threadsafe(self._steps.receive, messages)
                 return
         self._refuse([message.request_id for message in messages if isinstance(message, Add)])
 
@@ -78,18 +77,18 @@ class Engine:
             self._ended = str(self.failure or "The engine was shut down.")
         if not self._ready.done():
             self._ready.set_exception(self.failure or EngineError(self._ended))
-        self._refuse(self._steps.open_requests())
-        self._loop.run_until_complete(_wind_down())
+        self._loop.run_until_complete(self._wind_down())
         self._loop.close()
+
+    async def _wind_down(self) -> None:
+        """It runs after the callbacks of all that was sent before the end."""
+        self._refuse(list(self._steps.scheduler.requests))
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
 
     def _refuse(self, request_ids: list[int]) -> None:
         self._deliver(
             [Update(request_id, [], finish="error", error=self._ended) for request_id in request_ids]
         )
-
-
-async def _wind_down() -> None:
-    others = asyncio.all_tasks() - {asyncio.current_task()}
-    for task in others:
-        task.cancel()
-    await asyncio.gather(*others, return_exceptions=True)

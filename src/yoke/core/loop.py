@@ -6,7 +6,7 @@ import logging
 import random
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import msgspec
@@ -34,22 +34,24 @@ class StepLoop:
         self, config: EngineConfig, model: ModelConfig, folder: Path, deliver: Callable[[list[Update]], None]
     ) -> None:
         self.health: Health = "starting"
-        self.inbox: deque[Add | Abort | StepResult | Failed] = deque()
-        self._grammars = GrammarThreads(lambda: self._loop.call_soon_threadsafe(self.wake))
+        self._reports: deque[StepResult | Failed] = deque()
+        self._woken = asyncio.Event()
+        self._grammars = GrammarThreads(lambda: self._loop.call_soon_threadsafe(self._woken.set))
         self.scheduler = Scheduler(config, self._grammars.compute)
         self._config, self._deliver = config, deliver
         self._supervisor = Supervisor(config, model, folder, self._hear)
         self._seeds = random.Random(config.seed)
-        self._woken = asyncio.Event()
         self._restarts = 0  # in a row, without progress
         self._excused = False
 
-    def wake(self) -> None:
+    def receive(self, messages: Iterable[Add | Abort]) -> None:
+        """At once, even with no workers: a recovery may take minutes, and clients give up meanwhile."""
+        for message in messages:
+            if isinstance(message, Add):
+                self.scheduler.add(self._seeded(message))
+            else:
+                self.scheduler.end(message.request_id)
         self._woken.set()
-
-    def open_requests(self) -> list[int]:
-        unseen = [message.request_id for message in self.inbox if isinstance(message, Add)]
-        return [*self.scheduler.requests, *unseen]
 
     def snapshot(self, health: Health) -> Snapshot:
         """Only reads, so any thread may call it."""
@@ -87,21 +89,16 @@ class StepLoop:
 
     async def _serve(self, group: Group, sizes: Allocate) -> Failed:
         """Returns when the group fails."""
-        scheduler, began = self.scheduler, time.monotonic()
+        scheduler, reports, began = self.scheduler, self._reports, time.monotonic()
         ridge = HOST_RIDGE if group.plan.cards[0] is None else CARD_RIDGE
         scheduler.begin(sizes.blocks, len(group.plan.stages), group.config.max_num_batched_tokens, ridge)
         flights: deque[Flight] = deque()
         while True:
             updates: list[Update] = []
-            while self.inbox and not isinstance(self.inbox[0], Failed):
-                match message := self.inbox.popleft():
-                    case StepResult():
-                        updates += scheduler.retire(flights.popleft(), message)
-                    case Add():
-                        scheduler.add(self._seeded(message))
-                    case Abort():
-                        scheduler.end(message.request_id)
-            while not self.inbox and len(flights) < group.plan.depth and (flight := scheduler.schedule()):
+            while reports and isinstance(result := reports[0], StepResult):
+                reports.popleft()
+                updates += scheduler.retire(flights.popleft(), result)
+            while not reports and len(flights) < group.plan.depth and (flight := scheduler.schedule()):
                 flights.append(flight)
                 group.submit(flight.step(group.epoch))
             for step, masks in scheduler.masks.collect().items():
@@ -109,8 +106,8 @@ class StepLoop:
             if updates:
                 self._restarts, self._excused = 0, False
                 self._deliver(updates)
-            if self.inbox and isinstance(failure := self.inbox[0], Failed):
-                self.inbox.popleft()
+            if reports and isinstance(failure := reports[0], Failed):
+                reports.popleft()
                 break
             await self._rest()
 
@@ -124,7 +121,7 @@ class StepLoop:
         return failure
 
     async def _rest(self) -> None:
-        timer = self._loop.call_later(_GATHER_SECONDS, self.wake) if self._grammars.behind else None
+        timer = self._loop.call_later(_GATHER_SECONDS, self._woken.set) if self._grammars.behind else None
         await self._woken.wait()
         self._woken.clear()
         if timer:
@@ -146,8 +143,8 @@ class StepLoop:
         )
 
     def _hear(self, report: StepResult | Failed) -> None:
-        self.inbox.append(report)
-        self.wake()
+        self._reports.append(report)
+        self._woken.set()
 
     def _seeded(self, add: Add) -> Add:
         if add.sampler.seed is None:

@@ -7,7 +7,7 @@ import msgspec
 
 from yoke.core.blocks import block_key, root_key
 from yoke.core.grammar import Grammar
-from yoke.core.messages import Add, Finish
+from yoke.core.messages import Add
 from yoke.core.ngrams import Ngrams
 from yoke.protocol import Admission
 from yoke.sampling import Score
@@ -72,12 +72,3 @@ class Request:
     def reusable(self) -> int:
         """Positions that may come from the prefix cache: those whose logits nobody needs."""
         return len(self.tokens) - 1 if self.prompt_scores is None else len(self.prompt_scores)
-
-    def extend(self, tokens: list[int]) -> Finish | None:
-        """Take drawn tokens. Returns why the request ends with them, if it does."""
-        if tokens:
-            self.tokens += tokens
-            self.crashes = 0
-            if tokens[-1] in self.sampler.stop_tokens:
-                return "stop"
-        return "length" if len(self.tokens) == self.limit else None

@@ -19,18 +19,17 @@ from operator import attrgetter
 
 from yoke.config import EngineConfig
 from yoke.core.blocks import BlockPool
-from yoke.core.drafts import Drafter, accepted
+from yoke.core.drafts import Drafter
 from yoke.core.flight import Flight
 from yoke.core.grammar import Grammar
 from yoke.core.masks import MaskLedger
 from yoke.core.messages import Add, Counters, Update
 from yoke.core.request import Request, Seat
-from yoke.protocol import NONE_ALLOWED, NOT_FINITE, Chunk, StepResult, images_in
+from yoke.core.results import take_result
+from yoke.core.suspects import Suspects
+from yoke.protocol import Chunk, StepResult
 
 _rank = attrgetter("rank")
-# Crashes with a request in flight and no token for it in between. A suspect runs alone until it has one.
-_SUSPECT = 2
-_GUILTY = _SUSPECT + 2
 
 
 class Scheduler:
@@ -46,7 +45,7 @@ class Scheduler:
         self._block_size = config.block_size
         self._caching = config.enable_prefix_caching
         self._max_rows = config.max_num_seqs
-        self._suspects: list[Request] = []
+        self._suspects = Suspects()
         self._arrivals = itertools.count()
 
     def begin(self, blocks: int, stages: int, budget: int, ridge: int = 0) -> None:
@@ -64,16 +63,13 @@ class Scheduler:
     def crash(self, flights: Iterable[Flight], cause: str) -> list[Update]:
         """The workers are gone, and these steps with them. As in a preemption, every request waits again."""
         self.masks.forget(math.inf)
-        for request in {request for flight in flights for request in flight.requests}:
-            request.crashes += 1
         for request in self.requests.values():
             request.seat = None
         self.running, self.waiting = [], sorted(self.requests.values(), key=_rank)
         error = f"This request was dropped after it twice crashed a worker while running alone. {cause}"
-        guilty = [request for request in self.waiting if request.crashes >= _GUILTY]
+        guilty = self._suspects.judge(flights, self.waiting)
         for request in guilty:
             self.end(request.id)
-        self._suspects = [request for request in self.waiting if request.crashes >= _SUSPECT]
         return [Update(request.id, [], finish="error", error=error) for request in guilty]
 
     def add(self, add: Add) -> None:
@@ -93,20 +89,20 @@ class Scheduler:
 
     def schedule(self) -> Flight | None:
         """The next step, or None if nothing can be done until a step retires, or a request or mask comes."""
-        while self._suspects and (self._suspects[0].ended or not self._suspects[0].crashes):
-            if (cleared := self._suspects.pop(0)) in self.running:
+        for cleared in self._suspects.release():
+            if cleared in self.running:
                 self._vacate(cleared)
         load = max(-(-len(self.running) // self._stages), 1)
         self._drafting = self._drafter.open(load)
         if self._drafting and self._awaits_draft():
             return None
         flight = Flight(self._scheduled + 1)
-        if not self._suspects:
+        if (suspect := self._suspects.first) is None:
             self._fill(flight)
-        elif self._suspects[0].seat:
-            self._advance(self._suspects[0], flight)
+        elif suspect.seat:
+            self._advance(suspect, flight)
         elif not self._leaving:
-            self._admit(self._suspects[0], flight)
+            self._admit(suspect, flight)
         if not (flight.chunks or flight.admissions):
             return None
         self._scheduled += 1
@@ -116,15 +112,17 @@ class Scheduler:
 
     def retire(self, flight: Flight, result: StepResult) -> list[Update]:
         self.masks.forget(flight.number)
-        updates = []
+        updates, counters = [], self.counters
         for request, chunk in zip(flight.requests, flight.chunks, strict=True):
             seat = request.seat
             assert seat is not None
+            update = None if request.ended else take_result(request, chunk, result, counters)
+            if chunk.stop >= seat.publishes_at and not (request.ended or (update and update.error)):
+                self._publish(request, seat, chunk)
             seat.steps -= 1
-            update = None if request.ended else self._accept(request, seat, chunk, result)
             if not seat.steps:
                 self._settle(request, seat)
-            if update:
+            if update is not None:
                 updates.append(update)
                 if update.finish:
                     self.end(request.id)
@@ -154,6 +152,8 @@ class Scheduler:
 
     def _admit(self, request: Request, flight: Flight) -> bool:
         """Seat a waiting request, with blocks for all its tokens. False if it has to wait."""
+        if flight.is_crowded:
+            return False
         reusable = request.reusable // self._block_size if self._caching else 0
         hits = self.pool.cached_prefix(request.key(index, self._block_size) for index in range(reusable))
         if len(hits) < reusable and self._is_being_computed(request, len(hits)):
@@ -182,7 +182,7 @@ class Scheduler:
         )
         _remove(self.waiting, request)
         bisect.insort(self.running, request, key=_rank)
-        flight.admissions.append(request.admission(row))
+        flight.admit(request, row)
         return self._advance(request, flight)
 
     def _is_being_computed(self, request: Request, index: int) -> bool:
@@ -222,7 +222,7 @@ class Scheduler:
             draft = chunk.tokens[len(chunk.tokens) + 1 - chunk.draws :]
             self.masks.owe(flight.number, request, stop - len(draft), draft)
         if request.images:
-            _show_images(request, seat, chunk, flight)
+            flight.show_images(request, seat, chunk)
         flight.chunks.append(chunk)
         flight.requests.append(request)
         flight.tokens += stop - start
@@ -238,14 +238,17 @@ class Scheduler:
         end = start + self._budget - flight.tokens
         stop = min(known, end)
         tokens = tuple(request.tokens[start:stop]) if start >= seat.admitted else ()
-        draws = int(stop == known < request.limit)
-        if self._drafting and tokens and draws and not seat.steps:
+        score_prompt = request.prompt_scores is not None and start < request.prompt_length - 1
+        chunk = Chunk(seat.row, start, stop, tokens, (), int(stop == known < request.limit), score_prompt)
+        if request.images and not flight.fits_images(request, chunk, self._budget):
+            return None
+        if self._drafting and tokens and chunk.draws and not seat.steps:
             # No request is preempted for a guess.
             end = min(end, seat.room + self.pool.free * self._block_size)
             if draft := self._drafter.draft(request, end - stop):
-                tokens, stop, draws, seat.unsure = tokens + draft, stop + len(draft), 1 + len(draft), True
-        score_prompt = request.prompt_scores is not None and start < request.prompt_length - 1
-        return Chunk(seat.row, start, stop, tokens, (), draws, score_prompt)
+                chunk.tokens, chunk.stop, chunk.draws = tokens + draft, stop + len(draft), 1 + len(draft)
+                seat.unsure = True
+        return chunk
 
     def _grow(self, seat: Seat, stop: int) -> bool:
         if (blocks := self.pool.take(self._blocks_for(stop - seat.room))) is None:
@@ -267,38 +270,9 @@ class Scheduler:
             if (seat := request.seat) and seat.steps and seat.issued >= len(request.tokens)
         )
 
-    def _accept(self, request: Request, seat: Seat, chunk: Chunk, result: StepResult) -> Update | None:
-        """Take in what a step computed for a request."""
-        tokens = [result.tokens[chunk.row]] if chunk.draws else []
-        if chunk.draws > 1:
-            tokens = accepted(chunk.tokens[1 - chunk.draws :], result.checks[chunk.row] + tokens)
-            self.counters.drafts += 1
-            self.counters.draft_tokens += chunk.draws - 1
-            self.counters.accepted_tokens += len(tokens) - 1
-        if chunk.score_prompt and not _keep_scores(request, chunk, result):
-            tokens = [NOT_FINITE]
-        if tokens and tokens[0] < 0:
-            if error := _explain(tokens[0], request):
-                return Update(request.id, [], finish="error", error=error, invalid=tokens[0] != NOT_FINITE)
-            seat.unsure = True
-            return None
-
-        finish = request.extend(tokens)
-        if chunk.stop >= seat.publishes_at:
-            self._publish(request, seat, chunk.stop - chunk.draws + len(tokens))
-        if not tokens and chunk.stop < request.limit:
-            return None
-
-        update = Update(request.id, tokens, None, None, request.cached_tokens, finish)
-        if chunk.row in result.scores:
-            update.scores = result.scores[chunk.row][: len(tokens)]
-        if request.queued is not None:
-            update.queued, update.prompt_scores = request.queued, request.prompt_scores
-            request.queued = request.prompt_scores = None
-        return update
-
-    def _publish(self, request: Request, seat: Seat, computed: int) -> None:
-        size = self._block_size
+    def _publish(self, request: Request, seat: Seat, chunk: Chunk) -> None:
+        """After a draw, the KV is sure only up to the request's last token."""
+        size, computed = self._block_size, len(request.tokens) - 1 if chunk.draws else chunk.stop
         while seat.publishes_at <= computed and self._caching:
             index = seat.publishes_at // size - 1
             self.pool.publish(seat.blocks[index], request.key(index, size))
@@ -330,31 +304,6 @@ class Scheduler:
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_size)
-
-
-def _show_images(request: Request, seat: Seat, chunk: Chunk, flight: Flight) -> None:
-    """Pixels go with the first chunk that reaches them, so an image in a cached prefix is never sent."""
-    images = images_in(request.images, chunk)
-    flight.pixels |= {image.digest: image.pixels for image in images if image.digest not in seat.shown}
-    seat.shown = frozenset(image.digest for image in images)
-
-
-def _explain(drawn: int, request: Request) -> str | None:
-    """Why a request has to end on a draw that is no token. None if its mask was only late."""
-    if drawn == NOT_FINITE:
-        return "The model's logits are NaN or infinite. The checkpoint may be damaged."
-    if drawn == NONE_ALLOWED:
-        return "No token can come next: the grammar, allowed_token_ids, bad_words and min_tokens leave none."
-    if request.grammar and request.grammar.error:
-        return f"The structured output's grammar cannot go on: {request.grammar.error}"
-    return None
-
-
-def _keep_scores(request: Request, chunk: Chunk, result: StepResult) -> bool:
-    """False if they are not finite."""
-    assert request.prompt_scores is not None
-    scores = request.prompt_scores[chunk.start : chunk.stop] = result.prompt_scores[chunk.row]
-    return not any(math.isnan(score.logprob) for score in scores)
 
 
 def _remove(queue: list[Request], request: Request) -> None:

@@ -11,11 +11,14 @@ from yoke.backends.batch import IMAGE, Batch, Indices
 from yoke.image import Image
 from yoke.protocol import Admission, Chunk, images_in
 
+_Run = tuple[int, Image, slice]  # an index in the batch, and the tokens of an image that lie from there on
+
 
 @dataclass(slots=True)
 class _Prompt:
     images: Sequence[Image]
     coordinates: Indices  # [3, positions], up to the last image's end
+    shift: int  # from a later position to its coordinates
     pixels: dict[bytes, bytes] = field(default_factory=dict)  # of the images in the row's last chunk
 
 
@@ -31,7 +34,10 @@ class ImageTable:
     def admit(self, admission: Admission) -> None:
         self._prompts.pop(admission.row, None)
         if admission.images:
-            self._prompts[admission.row] = _Prompt(admission.images, coordinates(admission.images))
+            known = coordinates(admission.images)
+            # Text after the last image goes on from that image's largest coordinate.
+            shift = int(known[:, -1].max()) + 1 - known.shape[1]
+            self._prompts[admission.row] = _Prompt(admission.images, known, shift)
 
     def fill_batch(self, chunks: Sequence[Chunk], pixels: Mapping[bytes, bytes]) -> None:
         """After `RowTable.fill_batch`."""
@@ -40,20 +46,15 @@ class ImageTable:
         batch.features.clear()
         if not self._prompts:
             return
-        runs: list[tuple[int, Image, slice]] = []
+        runs: list[_Run] = []
+        shifts = [prompt.shift if (prompt := self._prompts.get(chunk.row)) else 0 for chunk in chunks]
+        batch.coordinates[:, :count] += np.repeat(shifts, np.diff(batch.starts[: len(chunks) + 1]))
         for chunk, first in zip(chunks, batch.starts.tolist(), strict=False):
             if prompt := self._prompts.get(chunk.row):
-                self._place(prompt, chunk, first)
-                images = images_in(prompt.images, chunk)
-                if self._encode:
-                    held = {**prompt.pixels, **pixels}
-                    prompt.pixels = {image.digest: held[image.digest] for image in images}
-                for image in images:
-                    start, stop = max(image.start, chunk.start), min(image.stop, chunk.stop)
-                    index = first + start - chunk.start
-                    batch.tokens[index : index + stop - start] = IMAGE
-                    whole = msgspec.structs.replace(image, pixels=prompt.pixels.get(image.digest, b""))
-                    runs.append((index, whole, slice(start - image.start, stop - image.start)))
+                if chunk.start < prompt.coordinates.shape[1]:
+                    runs += self._place(prompt, chunk, first, pixels)
+                else:
+                    prompt.pixels.clear()
         if runs and self._encode:
             needed = {image.digest for _, image, _ in runs}
             self._features = {digest: self._features[digest] for digest in needed & self._features.keys()}
@@ -62,21 +63,33 @@ class ImageTable:
                     self._features[image.digest] = self._encode(image)
                 batch.features.append((index, self._features[image.digest][part]))
 
-    def _place(self, prompt: _Prompt, chunk: Chunk, first: int) -> None:
-        target = self._batch.coordinates[:, first : first + chunk.stop - chunk.start]
-        # Text after the last image goes on from that image's largest coordinate.
-        target += prompt.coordinates[:, -1].max() + 1 - prompt.coordinates.shape[1]
+    def _place(self, prompt: _Prompt, chunk: Chunk, first: int, pixels: Mapping[bytes, bytes]) -> list[_Run]:
+        """For a chunk that starts before the last image's end, at index `first` of the batch."""
         known = prompt.coordinates[:, chunk.start : chunk.stop]
-        target[:, : known.shape[1]] = known
+        self._batch.coordinates[:, first : first + known.shape[1]] = known
+        images, runs = images_in(prompt.images, chunk), []
+        if self._encode:
+            held = {**prompt.pixels, **pixels}
+            prompt.pixels = {image.digest: held[image.digest] for image in images}
+        for image in images:
+            start, stop = max(image.start, chunk.start), min(image.stop, chunk.stop)
+            index = first + start - chunk.start
+            self._batch.tokens[index : index + stop - start] = IMAGE
+            whole = msgspec.structs.replace(image, pixels=prompt.pixels.get(image.digest, b""))
+            runs.append((index, whole, slice(start - image.start, stop - image.start)))
+        return runs
 
 
 def coordinates(images: Sequence[Image]) -> Indices:
     """Time, height and width, up to the last image's end.
 
     Text counts up in all three. An image's tokens share a time, and take up as much as its longer side.
+    So no coordinate is above its position, and none is outside RoPE's table.
     """
     parts, position, origin = [], 0, 0
     for image in images:
+        if image.start < position or min(image.rows, image.columns) < 1:
+            raise IndexError("an image is empty, or starts before the last one's end")
         parts.append(np.tile(origin + np.arange(image.start - position), (3, 1)))
         origin += image.start - position
         parts.append(origin + np.indices((1, image.rows, image.columns)).reshape(3, -1))

@@ -68,7 +68,8 @@ class RowTable:
             sampler.logit_bias, sampler.stop_tokens, sampler.allowed_tokens or (), *sampler.bad_words
         )
         _check("token", [*admission.tokens, *named], self._vocab_size)
-        _check("top_k", [sampler.top_k], self._vocab_size + 1)
+        counts = [sampler.top_k, sampler.logprobs or 0, sampler.prompt_logprobs or 0]
+        _check("count of tokens", counts, self._vocab_size + 1)
         row = self._rows[admission.row] = Row(admission, self._vocab_size)
         key = int.from_bytes(hashlib.sha256(f"{sampler.seed}/{sampler.choice}".encode()).digest()[:8])
         self._settings[admission.row] = (

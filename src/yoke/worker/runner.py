@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import compress
+from operator import attrgetter
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -18,6 +19,7 @@ from yoke.worker.rows import RowTable
 Item = TypeVar("Item")
 # Finishes all earlier steps, and waits a while for a step's masks of some rows. Returns those that came.
 CatchUp = Callable[[int, Set[int]], Mapping[int, Sequence[bytes]]]
+_row, _draws, _scores_prompt = map(attrgetter, ("row", "draws", "score_prompt"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,9 +45,8 @@ class Runner:
         batch = self._batch = Batch(max_tokens, config.max_num_seqs, max_blocks, config.block_size)
         decoder.allocate(sizes.blocks, config.block_size, sizes.max_model_len)
         backend.capture(decoder, batch)
-        self._backend, self._vocab_size = backend, load.model.vocab_size
-        self._place = place
-        self._rows = RowTable(batch, self._vocab_size, sizes.blocks, sizes.max_model_len)
+        self._backend, self._place = backend, place
+        self._rows = RowTable(batch, load.model.vocab_size, sizes.blocks, sizes.max_model_len)
         self._images = ImageTable(batch, decoder.encode if decoder.sees else None)
 
     def launch(self, step: Step, catch_up: CatchUp = lambda *_: {}) -> Launch:
@@ -66,18 +67,10 @@ class Runner:
         self, chunks: Sequence[Chunk], result: StepResult, catch_up: CatchUp
     ) -> Iterator[Callable[[], None]]:
         ends = (self._batch.starts[1 : len(chunks) + 1] - 1).tolist()  # each chunk's last index in the batch
-        checks: list[Chunk] = []  # a chunk cut short at each position of its draft
-        picks: list[int] = []
-        for chunk, end in compress(
-            zip(chunks, ends, strict=True), [c.score_prompt or c.draws > 1 for c in chunks]
-        ):
-            offset = end + 1 - chunk.stop
-            if chunk.score_prompt:
-                yield self._score_prompt(chunk, offset, result)
-            for draws, stop in enumerate(range(chunk.stop - chunk.draws + 1, chunk.stop), 1):
-                checks.append(replace(chunk, stop=stop, draws=draws))
-                picks.append(offset + stop - 1)
-        drawing = [chunk.draws for chunk in chunks]
+        for chunk, end in compress(zip(chunks, ends, strict=True), map(_scores_prompt, chunks)):
+            yield self._score_prompt(chunk, end + 1 - chunk.stop, result)
+        drawing = list(map(_draws, chunks))
+        checks, picks = _draft_checks(chunks, ends) if max(drawing) > 1 else ([], [])
         lasts = list(compress(chunks, drawing))
         picks += compress(ends, drawing)
 
@@ -90,8 +83,9 @@ class Runner:
         def read() -> None:
             for check, token in zip(checks, drawn, strict=False):
                 result.checks.setdefault(check.row, []).append(token)
-            for chunk, text, token in zip(lasts, texts, drawn[len(checks) :], strict=True):
-                result.tokens[chunk.row] = token
+            del drawn[: len(checks)]
+            result.tokens = dict(zip(map(_row, lasts), drawn, strict=True))
+            for chunk, text, token in zip(lasts, texts, drawn, strict=True):
                 # The row's next step may be here already. After no token, the core discards its result.
                 text[chunk.stop] = token if token > 0 else 0
 
@@ -109,7 +103,7 @@ class Runner:
         wanted: dict[int, list[int]] = {}  # rows of logits to score, by the number of alternatives
         for index, chunk in enumerate(chunks if table.scored and speaks else ()):
             if (top := table[chunk.row].sampler.logprobs) is not None:
-                wanted.setdefault(min(top, self._vocab_size), []).append(index)
+                wanted.setdefault(top, []).append(index)
         scored = [(indices, self._backend.score(indices, None, top)) for top, indices in wanted.items()]
 
         def read() -> None:
@@ -127,7 +121,7 @@ class Runner:
     ) -> tuple[dict[tuple[int, int], bytes], list[int]]:
         """The grammars' masks by row and position, and the indices of the chunks that lack theirs."""
         masks, unmasked = {}, []
-        if rows := self._rows.dependent.intersection([chunk.row for chunk in chunks]):
+        if rows := self._rows.dependent.intersection(map(_row, chunks)):
             guided = rows & self._rows.guided
             sent = catch_up(step, guided)
             for index, chunk in enumerate(chunks):
@@ -140,7 +134,7 @@ class Runner:
     def _score_prompt(self, chunk: Chunk, offset: int, result: StepResult) -> Callable[[], None]:
         """`offset` leads from a position to its index in the batch."""
         row = self._rows[chunk.row]
-        top = min(row.sampler.prompt_logprobs or 0, self._vocab_size)
+        top = row.sampler.prompt_logprobs or 0
         slices = []
         for positions in self._slices(range(chunk.start, min(chunk.stop, row.prompt_length - 1))):
             self._backend.project([offset + position for position in positions])
@@ -157,3 +151,15 @@ class Runner:
         """Logits are computed a slice at a time, so their memory does not grow with the prompt."""
         size = self._backend.logit_rows
         return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def _draft_checks(chunks: Sequence[Chunk], ends: Sequence[int]) -> tuple[list[Chunk], list[int]]:
+    """Each chunk cut short at each position of its draft, and the index in the batch where that ends."""
+    checks, picks = [], []
+    for chunk, end in zip(chunks, ends, strict=True):
+        if chunk.draws > chunk.stop - chunk.start:
+            raise IndexError("a chunk has more draws than positions")
+        for draws in range(1, chunk.draws):
+            checks.append(replace(chunk, stop=chunk.stop - chunk.draws + draws, draws=draws))
+            picks.append(end - chunk.draws + draws)
+    return checks, picks
