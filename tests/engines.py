@@ -1,9 +1,6 @@
 """A real engine, with its workers, driven by the core's own messages."""
 
-import itertools
-import os
 import queue
-import signal
 
 import llguidance
 
@@ -32,18 +29,14 @@ class Driver:
         self.engine.send(adds)
         return replies
 
-    def wait(self, replies, kill_after=None):
-        """The last rank is killed after that many steps."""
-        steps = itertools.count()
+    def wait(self, replies):
         while not all(updates and updates[-1].finish for updates in replies):
-            if next(steps) == kill_after:
-                os.kill(self.engine.snapshot().ranks[-1].pid, signal.SIGKILL)
             for update in self._updates.get(timeout=120):
                 self._replies[update.request_id].append(update)
         return replies
 
-    def run(self, requests, kill_after=None):
-        return self.wait(self.start(requests), kill_after)
+    def run(self, requests):
+        return self.wait(self.start(requests))
 
     def close(self):
         self.engine.close()

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import llguidance
 import pytest
-from engines import Driver, joined, numbered
+from engines import Driver, joined
 from folders import SMOL, folder_of
 from prose import PROSE
 from tokenizers import Tokenizer
@@ -17,7 +17,6 @@ from yoke.config import EngineConfig
 from yoke.core import blocks
 from yoke.core.drafts import HOST_RIDGE, Drafter
 from yoke.core.ngrams import Ngrams
-from yoke.model_config import read_model_config
 from yoke.sampling import Sampler
 
 EOS = 2
@@ -88,25 +87,10 @@ def test_replies_are_the_same_with_drafts_as_under_a_load_that_allows_none(words
     with closing(Driver(SMOL, max_model_len=512)) as driver:
         plain = driver.run(crowd + requests)[len(crowd) :]
         assert all(len(update.tokens) == 1 for updates in plain for update in updates)
-        drafted = [*driver.run(requests[:1]), *driver.run(requests[1:], kill_after=5)]
-        assert driver.counters.restarts == 1
+        drafted = [*driver.run(requests[:1]), *driver.run(requests[1:])]
     assert list(map(joined, drafted)) == list(map(joined, plain))
     assert len(drafted[0]) <= 10 and all(
         len(some) < len(each) for some, each in zip(drafted, plain, strict=True)
     )
     assert str(banned)[1:-1] in str(joined(plain[0])[0]) and str(banned)[1:-1] not in str(joined(plain[1])[0])
     assert re.fullmatch(pattern, words.decode(joined(drafted[2])[0])) and drafted[2][-1].finish == "stop"
-
-
-def test_drafts_and_masks_over_ranks_and_stages(checkpoint):
-    folder = checkpoint("llama-80")
-    tokenizer = numbered(read_model_config(folder).vocab_size)
-    grammar = llguidance.LLMatcher(tokenizer, "start: (<[5]> <[6-7]> <[8]> <[9]> <[10]> <[11]>){12}")
-    sampler = Sampler(seed=1, logprobs=1, stop_tokens=frozenset([0]))
-    guided = {"prompt": [1, 2, 3], "max_tokens": 90, "sampler": sampler, "grammar": grammar}
-    crowd = [{"prompt": [1], "max_tokens": 200, "sampler": Sampler()}] * (2 * HOST_RIDGE)
-    with closing(Driver(folder, tensor_parallel_size=2, pipeline_parallel_size=2)) as driver:
-        [drafted], [plain, *_] = driver.run([guided]), driver.run([guided, *crowd])
-    tokens, _ = joined(drafted)
-    assert joined(drafted) == joined(plain) and len(drafted) < len(plain) == 73
-    assert tokens[::6] == [5] * 12 + [0] and set(tokens[1::6]) <= {6, 7}

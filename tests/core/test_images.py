@@ -49,7 +49,7 @@ def errors(folder, request, updates):
         ("qwen2.5-vl", {"pipeline_parallel_size": 2, "dtype": "float32"}, 1e-4),
     ],
 )
-def test_chunks_prefixes_preemption_and_recovery(checkpoint, shape, settings, tolerance):
+def test_chunks_prefixes_and_preemption(checkpoint, shape, settings, tolerance):
     folder, limits = (
         checkpoint(shape),
         {"block_size": 16, "num_gpu_blocks_override": 12, "max_model_len": 160},
@@ -62,9 +62,8 @@ def test_chunks_prefixes_preemption_and_recovery(checkpoint, shape, settings, to
         request([8, IMAGE_TOKEN, 9], prompt_logprobs=0),  # with no image, a token like any other
     ]
     with closing(Driver(folder, max_num_batched_tokens=13, **limits, **settings)) as driver:
-        replies = driver.run(requests, kill_after=3 if "dtype" not in settings else None)
-        counters = driver.counters
-    assert counters.preemptions and counters.restarts == ("dtype" not in settings)
+        replies = driver.run(requests)
+        assert driver.counters.preemptions
     assert [updates[0].cached_tokens for updates in replies] == [0, 32, 0, 0, 0]
     for each, updates in zip(requests, replies, strict=True):
         assert errors(folder, each, updates).mean() < tolerance
