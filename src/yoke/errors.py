@@ -13,7 +13,8 @@ class YokeError(Exception):
             return []
         from yoke.causes import CAUSES
 
-        return [f"Cause: {self.cause}", f"Remedy: {CAUSES[self.cause].remedy}"]
+        known = CAUSES.get(self.cause)  # a head of another version may name a cause that this one lacks
+        return [f"Cause: {known.id}", f"Remedy: {known.remedy}"] if known else []
 
 
 class StartError(YokeError):

@@ -1,11 +1,14 @@
 """Real Ray clusters, in network namespaces, since Ray's own processes try to reach the internet."""
 
+import asyncio
 import os
 import sys
 import tempfile
+import threading
 import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import namespaces
 import psutil
@@ -18,7 +21,9 @@ from prose import PROSE
 from serving import all_end, eventually, serving
 from streams import open_streams, texts
 
-from yoke import LLM
+from yoke import LLM, StartError
+from yoke.cluster import ray_launcher
+from yoke.config import EngineConfig
 
 pytest.importorskip("ray")
 pytestmark = namespaces.needed
@@ -89,6 +94,21 @@ def test_missing_resources_are_named_at_once(cluster):
     with serving(cluster[0], "-tp", 7, *RAY, wait=False) as server:
         assert server.process.wait(60) == 1 and time.monotonic() - began < 20
         assert "need 7 CPUs" in server.log and "6 on 2 nodes" in server.log and "Traceback" not in server.log
+
+
+def test_a_ray_that_starts_too_late_is_given_up_and_undone(monkeypatch):
+    answer, closed = threading.Event(), threading.Event()
+
+    def late(*_):
+        answer.wait()
+        return SimpleNamespace(closed=closed, close=closed.set)
+
+    monkeypatch.setattr(ray_launcher, "Placement", late)
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    with pytest.raises(StartError, match="Ray did not start in 1 s"):
+        asyncio.run(ray_launcher.place(EngineConfig(distributed_executor_backend="ray", join_timeout=1)))
+    answer.set()
+    assert closed.wait(10)
 
 
 def test_ray_is_used_unasked_and_a_lost_node_loses_no_stream(cluster, checkpoint):

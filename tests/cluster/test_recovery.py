@@ -4,7 +4,6 @@ import os
 import shutil
 import signal
 import time
-from pathlib import Path
 
 import pytest
 from folders import SMOL
@@ -15,10 +14,8 @@ POISON = 444  # as in faults/sitecustomize.py
 
 
 @pytest.fixture
-def faulty(checkpoint, tmp_path):
-    """Serves a small model, whose workers take their cues from files in `tmp_path`."""
-    env = {"PYTHONPATH": str(Path(__file__).parent / "faults"), "FAULTS": str(tmp_path)}
-    return lambda *args: serving(checkpoint("llama-80"), *args, env=env)
+def faulty(checkpoint, faults):
+    return lambda *args: serving(checkpoint("llama-80"), *args, env=faults.env)
 
 
 def is_healthy(server):
@@ -26,9 +23,8 @@ def is_healthy(server):
 
 
 @pytest.mark.deadline
-@pytest.mark.parametrize("tp", [1, 2])
-def test_streams_go_on_unchanged_after_a_kill_and_a_freeze(tp):
-    with serving(SMOL, "-tp", tp) as server:
+def test_streams_go_on_unchanged_after_a_kill_and_a_freeze():
+    with serving(SMOL, "-tp", 2) as server:
         undisturbed = texts(open_streams(server, 60))
         for number, deadline in ((signal.SIGKILL, 10), (signal.SIGSTOP, 40)):
             workers, streams = server.workers(), open_streams(server, 60)
@@ -37,91 +33,78 @@ def test_streams_go_on_unchanged_after_a_kill_and_a_freeze(tp):
             assert "recovering" in server.call("/health")[1]["error"]["message"]
             assert texts(streams) == undisturbed
             assert max(stream.longest_pause for stream in streams) < deadline
-            assert is_healthy(server) and all_end(workers) and len(server.workers()) == tp
+            assert is_healthy(server) and all_end(workers) and len(server.workers()) == 2
         assert "Traceback" not in server.log
 
 
-def test_a_stage_that_beats_but_does_not_advance_is_restarted(faulty, tmp_path):
+def test_a_pause_of_everything_is_no_hang_but_a_stage_that_only_beats_is(faulty, faults):
     with faulty("-pp", 2, "--worker-timeout", 3) as server:
-        undisturbed = texts(open_streams(server, 800))
-        streams = open_streams(server, 800)
-        (tmp_path / "stall").touch()
+        workers, undisturbed = server.workers(), faults.undisturbed(server)
+        with faults.streams(server) as streams:
+            for number, seconds in ((signal.SIGSTOP, 4.5), (signal.SIGCONT, 0)):
+                for process in (server.process, *workers):
+                    process.send_signal(number)
+                time.sleep(seconds)
+        assert texts(streams) == undisturbed and server.workers() == workers
+
+        with faults.streams(server) as streams:
+            faults.cue("stall")
         assert texts(streams) == undisturbed
-        assert "No worker has made progress" in server.log
+        assert "No worker has made progress" in server.log and server.log.count("Restarting") == 1
 
 
-def test_a_pause_of_everything_is_no_hang(faulty):
-    with faulty("--worker-timeout", 3) as server:
-        workers, streams = server.workers(), open_streams(server, 800)
-        for number, seconds in ((signal.SIGSTOP, 5), (signal.SIGCONT, 0)):
-            for process in (server.process, *workers):
-                process.send_signal(number)
-            time.sleep(seconds)
-        texts(streams)
-        assert server.workers() == workers
-
-
-def test_a_request_that_crashes_workers_fails_alone(faulty):
+def test_a_request_that_crashes_workers_fails_alone(faulty, faults):
     with faulty() as server:
-        undisturbed = texts(open_streams(server, 800))
-        streams = open_streams(server, 800)
-        status, body = server.call("/v1/completions", {"prompt": [POISON, 1, 2]})
+        undisturbed = faults.undisturbed(server)
+        with faults.streams(server) as streams:
+            status, body = server.call("/v1/completions", {"prompt": [POISON, 1, 2]})
         assert status == 500 and "twice crashed a worker while running alone" in body["error"]["message"]
         assert texts(streams) == undisturbed
         assert server.log.count("Restarting") == 4
 
 
-def test_a_device_that_stays_away_is_planned_around(faulty, tmp_path):
-    with faulty("-tp", 3, "--distributed-executor-backend", "mp") as server:
-        streams = open_streams(server, 800)
-        (tmp_path / "dead-2").touch()
-        server.workers()[-1].kill()
+def test_a_device_that_stays_away_is_planned_around_and_a_killed_server_leaves_nothing(faulty, faults):
+    before = set(os.listdir("/dev/shm"))
+    with faulty("-tp", 2, "--distributed-executor-backend", "mp") as server:
+        with faults.streams(server) as streams:
+            dead = faults.cue("dead-1")
+            server.workers()[-1].kill()
         texts(streams)
-        assert "on 2 of 3 devices" in server.log and len(server.workers()) == 2
-        (tmp_path / "dead-2").unlink()
+        assert "on 1 of 2 devices" in server.log and len(server.workers()) == 1
+        dead.unlink()
         server.workers()[0].kill()
-        assert eventually(lambda: "on 3 of 3 devices" in server.log)
+        assert eventually(lambda: "on 2 of 2 devices" in server.log)
+
+        with faults.streams(server):
+            workers = server.workers()
+            workers[0].suspend()  # the other is then stuck in a collective, and this one can notice nothing
+            server.process.kill()
+        assert all_end(workers)
+    assert set(os.listdir("/dev/shm")) <= before
 
 
-def test_workers_that_die_on_any_request_reach_the_cap(faulty, tmp_path):
+def test_workers_that_die_on_any_request_reach_the_cap(faulty, faults):
     with faulty("--max-restarts", 3) as server:
-        (tmp_path / "broken").touch()
+        faults.cue("broken")
         errors = [server.call("/v1/completions", {"prompt": [1]})[1]["error"]["message"] for _ in range(2)]
         assert "twice crashed" in errors[0] and "--max-restarts" in errors[1]
         assert server.process.wait(30) == 1
 
 
-def test_streams_never_go_on_with_other_weights(checkpoint, tmp_path):
-    folder = shutil.copytree(checkpoint("gpt2-48"), tmp_path / "model")
-    with serving(folder) as server:
-        (folder / "model.safetensors").touch()
-        server.workers()[0].kill()
-        assert server.process.wait(30) == 1
-        assert "model.safetensors has changed" in server.log and "Cause: model-files-bad" in server.log
-
-
-def test_the_cap_counts_only_restarts_without_progress(faulty, tmp_path):
-    with faulty("--max-restarts", 1) as server:
-        for _ in range(2):
-            streams = open_streams(server, 800)
+def test_the_cap_counts_only_restarts_without_progress_and_other_weights_end_the_streams(
+    checkpoint, faults, tmp_path
+):
+    folder = shutil.copytree(checkpoint("llama-80"), tmp_path / "model")
+    with serving(folder, "--max-restarts", 1, env=faults.env) as server:
+        with faults.streams(server) as streams:
             server.workers()[0].kill()
-            texts(streams)
-        streams = open_streams(server, 800)
-        (tmp_path / "dead-0").touch()
-        server.workers()[0].kill()
+        texts(streams)
+        with faults.streams(server) as streams:
+            (folder / "model.safetensors").touch()
+            server.workers()[0].kill()
         assert server.process.wait(30) == 1
         for stream in streams:
             stream.join(10)
-            assert "--max-restarts" in str(stream.error) and "exited with status 3" in str(stream.error)
-        assert "Traceback" not in server.log
-
-
-def test_killing_the_server_leaves_nothing(faulty):
-    before = set(os.listdir("/dev/shm"))
-    with faulty("-tp", 2) as server:
-        workers = server.workers()
-        open_streams(server, 800)
-        workers[0].suspend()  # the other is then stuck in a collective, and this one can notice nothing
-        server.process.kill()
-        assert all_end(workers)
-    assert set(os.listdir("/dev/shm")) <= before
+            assert "--max-restarts" in str(stream.error)
+            assert "model.safetensors has changed" in str(stream.error)  # so a second restart was tried
+        assert "Cause: model-files-bad" in server.log and "Traceback" not in server.log

@@ -1,14 +1,22 @@
 """`yoke doctor`, and starts with faults that are made for real."""
 
+import io
 import json
+import os
 import shutil
 import socket
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import namespaces
 from namespaces import HEAD, NODE, inside, ip, two_hosts
 from serving import TOKEN, YOKE, free_port, node, serving
+
+from yoke.cli.checkup import Checkup
+from yoke.config import EngineConfig
+from yoke.doctor.diagnosis import diagnose
+from yoke.server.settings import ServerConfig
 
 
 def fails(cause, seconds, *args, before=()):
@@ -16,10 +24,7 @@ def fails(cause, seconds, *args, before=()):
     result = subprocess.run([*before, *YOKE, *map(str, args)], capture_output=True, text=True, timeout=60)
     assert result.returncode == 1 and time.monotonic() - began < seconds
     assert f"\nCause: {cause}\nRemedy: " in result.stderr and "Traceback" not in result.stderr
-    explained = subprocess.run(
-        [*YOKE, "explain", "--json"], input=result.stderr, capture_output=True, text=True
-    )
-    assert json.loads(explained.stdout)["cause"] == cause
+    assert diagnose(io.BytesIO(result.stderr.encode())).cause.id == cause
     return result
 
 
@@ -28,8 +33,9 @@ def with_mount(mount):
     return ["unshare", "--mount", "sh", "-c", f'mount {mount} && exec "$@"', "-"]
 
 
-def test_a_healthy_host_passes_and_its_collectives_are_timed(checkpoint):
-    command = [*YOKE, "doctor", checkpoint("gpt2-48"), "-tp", "2", "--port", "0", "--json"]
+def test_a_healthy_host_passes_and_its_collectives_are_timed_however_small_dev_shm_is(checkpoint):
+    before = with_mount("-t tmpfs -o size=64k none /dev/shm") if os.geteuid() == 0 else []
+    command = [*before, *YOKE, "doctor", checkpoint("gpt2-48"), "-tp", "2", "--port", "0", "--json"]
     report = json.loads(subprocess.check_output(command))
     assert report["ok"] and report["cause"] is None
     assert {check["name"] for check in report["checks"]} >= {
@@ -42,35 +48,30 @@ def test_a_healthy_host_passes_and_its_collectives_are_timed(checkpoint):
     assert all(speed > 0 for speed in report["collectives"].values())
 
 
-def test_a_taken_port(checkpoint):
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        port = holder.getsockname()[1]
-        fails("port-in-use", 10, "serve", checkpoint("gpt2-48"), "--port", port)
-        assert (
-            json.loads(fails("port-in-use", 40, "doctor", "--port", port, "--json").stdout)["cause"]
-            == "port-in-use"
-        )
-
-
-def test_a_truncated_checkpoint(checkpoint, tmp_path):
+def test_a_taken_port_a_truncated_checkpoint_and_a_node_with_no_head(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("gpt2-48"), tmp_path / "model")
     with open(folder / "model.safetensors", "r+b") as file:
         file.truncate(100_000)
-    fails("model-files-bad", 15, "serve", folder, "--port", 0)
-    fails("model-files-bad", 40, "doctor", folder, "--port", 0)
+    with ThreadPoolExecutor() as pool, socket.create_server(("127.0.0.1", 0)) as holder:
+        joining = ("doctor", "-n", 2, "-r", 1, "--master-port", free_port())
+        headless = pool.submit(fails, "rendezvous-unreachable", 20, *joining)  # it only waits
+        port = holder.getsockname()[1]
+        fails("port-in-use", 10, "serve", checkpoint("gpt2-48"), "--port", port)
+        fails("model-files-bad", 15, "serve", folder, "--port", 0)
+        report = json.loads(fails("port-in-use", 40, "doctor", folder, "--port", port, "--json").stdout)
+    failed = [check["cause"] for check in report["checks"] if check["status"] == "failed"]
+    assert report["cause"] == "port-in-use" and failed == ["port-in-use", "model-files-bad"]
+    assert "nothing listens" in headless.result().stdout
 
 
-def test_a_node_with_no_head():
-    result = fails("rendezvous-unreachable", 20, "doctor", "-n", 2, "-r", 1, "--master-port", free_port())
-    assert "nothing listens" in result.stdout
-
-
-@namespaces.needed
-def test_a_tiny_dev_shm_does_not_matter(checkpoint):
-    with serving(
-        checkpoint("gpt2-48"), "-tp", 2, before=with_mount("-t tmpfs -o size=64k none /dev/shm")
-    ) as server:
-        assert server.call("/v1/completions", {"prompt": [1] * 500})[0] == 200
+def test_the_doctor_opens_the_listener_as_a_server_would(tmp_path):
+    for server, status, detail in (
+        (ServerConfig(uds=str(tmp_path / "api")), "ok", "unix:"),
+        (ServerConfig(port=0, ssl_certfile=str(tmp_path / "absent.pem")), "failed", "absent.pem"),
+    ):
+        check = next(check for check in Checkup(EngineConfig(), server, False).run() if check.name == "Port")
+        assert check.status == status and detail in check.detail
+    assert not (tmp_path / "api").exists()
 
 
 @namespaces.needed
@@ -106,7 +107,7 @@ def test_a_name_that_is_loopback_and_a_wrong_interface_are_worked_around(checkpo
 
 @namespaces.needed
 def test_a_firewall_between_the_workers_is_named(checkpoint):
-    common = (checkpoint("gpt2-48"), "-n", 2, "-tp", 2, "--master-addr", HEAD, "--worker-timeout", 5)
+    common = (checkpoint("gpt2-48"), "-n", 2, "-tp", 2, "--master-addr", HEAD, "--worker-timeout", 3)
     with two_hosts() as (head, far):
         # All that the far host sends to the head is lost, but for what goes to the nodes' port.
         ip(f"-n {far} rule add priority 10 ipproto tcp dport 29501 lookup main")

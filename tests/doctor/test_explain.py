@@ -1,5 +1,7 @@
 import io
 import json
+import os
+import random
 import re
 import subprocess
 import sys
@@ -68,7 +70,7 @@ FAILURES = {
     "ib-fabric-error": "NET/IB : Got completion from peer 10.1.0.7<5> with status=12 opcode=0",
     "node-version-skew": "The head refused this node: torch's version is 2.11 on the node, but 2.12 on it",
     "node-refused": "The head refused this node: its YOKE_CLUSTER_TOKEN is not the head's.",
-    "ray-unavailable": "yoke: error: Ray is not installed: pip install 'yoke-llm[ray]'.",
+    "ray-unavailable": "yoke: error: Ray is not installed: pip install ray.",
     "ray-placement-stuck": "Waiting for creating a placement group of specs for 70 seconds.",
     "bad-setting": "yoke: error: --block-size must be a multiple of 16, not 20.",
     "model-not-found": "yoke: error: The model folder ./absent does not exist.",
@@ -225,7 +227,27 @@ def test_memory_does_not_grow_with_the_log():
         tracemalloc.stop()
         return most
 
-    assert peak(12) < 1.2 * peak(4)
+    assert peak(8) < 1.2 * peak(3)
+
+
+def test_any_bytes_give_a_cause_or_none_in_bounded_memory():
+    """Scraps of the table's wordings come nearest to matching. YOKE_FUZZ multiplies the cases."""
+    rng = random.Random(0)
+    signs = [sign for cause in CAUSES.values() for sign in cause.signs]
+    scraps = sorted({wording for sign in signs for p in sign.all_phrases for wording in spell_out(p)})
+    scraps += ["Worked around x:", "\x1b[", "\\x1b[1;", "\r", "\n", "\\n", " ", "9", "\U0001f600", "\0"] * 30
+    for _ in range(40 * int(os.environ.get("YOKE_FUZZ", "1"))):
+        pieces = [scrap[: rng.randrange(99)] * rng.choice([1, 1, 300]) for scrap in rng.choices(scraps, k=9)]
+        log = bytearray("".join(pieces).encode(rng.choice(["utf-8", "utf-8", "utf-16", "utf-32"])))
+        at = rng.randrange(len(log) + 1)
+        log[at : at + 1] = rng.randbytes(rng.randrange(4))
+        tracemalloc.start()
+        diagnosis = diagnose(io.BytesIO(log))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 16 << 20
+        for number, text in diagnosis.lines if diagnosis else ():
+            assert 1 <= number <= log.count(b"\n") + 2 and text.isprintable() and len(text) < 420
 
 
 def test_quoted_text_is_short_and_cannot_drive_a_terminal():

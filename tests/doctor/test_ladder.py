@@ -9,7 +9,8 @@ import pytest
 from checkpoints import llama, save
 from serving import serving
 
-from yoke.workarounds import WORKAROUNDS
+from yoke.doctor.diagnosis import root_cause
+from yoke.workarounds import WORKAROUNDS, next_rung
 
 pytestmark = pytest.mark.triton
 
@@ -18,10 +19,10 @@ pytestmark = pytest.mark.triton
 def start(tmp_path_factory):
     folder = save(tmp_path_factory.mktemp("model"), llama(32, 2, 2, 16, 64, layers=2))
 
-    def start(tp, *args, wait=True, env=None, **setup):
+    def start(tp, *args, faults=(), cards=None, env=None, wait=True):
         fakes = {
             "PYTHONPATH": str(Path(__file__).parent / "fake_gpus"),
-            "FAKE_GPUS": json.dumps({"cards": tp} | setup),
+            "FAKE_GPUS": json.dumps({"cards": cards or tp, "faults": faults}),
             "TRITON_INTERPRET": "1",
         }
         sizes = ("--max-num-seqs", 1, "--max-model-len", 16, "--max-num-batched-tokens", 8)
@@ -42,37 +43,42 @@ def rungs(server):
     ]
 
 
+def test_the_ladder_goes_as_far_as_it_must(start):
+    with start(2, "--worker-timeout", 3, faults=["pinned", "hang"]) as server:
+        assert rungs(server) == [("pinned-memory-limit", "small-buffers"), ("p2p-broken", "no-p2p")]
+        assert "graphs)" in server.log
+
+
 @pytest.mark.parametrize(
-    ("fault", "cure", "cause", "taken"),
+    ("error", "expected"),
     [
-        (None, None, None, []),
-        ("pinned", None, "pinned-memory-limit", ["small-buffers", "no-shm", "staged"]),
-        ("capture", None, "nccl-no-graph-capture", ["eager"]),
-        ("hang", ["NCCL_P2P_DISABLE"], "p2p-broken", ["no-p2p"]),
-        ("cumem", ["NCCL_CUMEM_HOST_ENABLE"], "nccl-cumem-host", ["no-cumem-host"]),
-        ("nvls", ["NCCL_NVLS_ENABLE"], "nvls-bind-failed", ["no-nvls"]),
-        ("rdma", ["NCCL_IB_DISABLE"], "ib-memlock", ["no-ib"]),
+        ("Cuda failure 217 'peer access is not supported between these two devices'", "no-cumem-host no-shm"),
+        ("Failed to bind NVLink SHARP (NVLS) Multicast memory", "no-nvls"),
+        ("Call to ibv_reg_mr failed with error Cannot allocate memory", "no-ib"),
+        ("Error while creating shared memory segment /dev/shm/nccl-x (size 9637888)", "small-buffers no-shm"),
     ],
 )
-def test_the_ladder_goes_as_far_as_it_must(start, fault, cure, cause, taken):
-    timeout = ("--worker-timeout", 3) if fault == "hang" else ()
-    with start(2, *timeout, fault=fault, cure=cure) as server:
-        assert rungs(server) == [(cause, rung) for rung in taken]
+def test_each_error_of_nccl_has_its_rungs(error, expected):
+    cause, taken = root_cause(f"ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\n{error}"), []
+    while rung := next_rung(cause, taken, nccl=True):
+        taken.append(rung)
+    assert taken == [*expected.split(), "staged"]
 
 
-@pytest.mark.parametrize(("fault", "taken"), [(None, []), ("capture", [("nccl-no-graph-capture", "eager")])])
-def test_a_pipelines_capture_is_proved_too(start, fault, taken):
-    with start(1, "-pp", 2, cards=2, fault=fault) as server:
+@pytest.mark.parametrize(("faults", "taken"), [([], []), (["capture"], [("nccl-no-graph-capture", "eager")])])
+def test_a_pipelines_capture_is_proved_too(start, faults, taken):
+    with start(1, "-pp", 2, cards=2, faults=faults) as server:
         assert rungs(server) == taken
 
 
 def test_wrong_sums_are_caught_and_the_users_variables_are_kept(start):
-    with start(2, fault="wrong", cure=["NCCL_SHM_DISABLE"], env={"NCCL_P2P_DISABLE": "0"}) as server:
-        assert rungs(server) == [("collectives-failed", "no-shm")] and "wrong values" in server.log
+    own = dict.fromkeys(["NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_IB_DISABLE"], "0")
+    with start(2, faults=["wrong"], env=own) as server:
+        assert rungs(server) == [("collectives-failed", "staged")] and "wrong values" in server.log
 
 
 def test_the_card_that_spoils_a_set_is_named_and_served_on(start):
-    with start(3, fault="spoiler") as server:
+    with start(3, faults=["spoiler"]) as server:
         assert rungs(server) == [("wsl-multi-gpu-init", "own-card")]
         assert "on the set without Fake (GPU-1)" in server.log
 
@@ -80,10 +86,10 @@ def test_the_card_that_spoils_a_set_is_named_and_served_on(start):
 @pytest.mark.parametrize(
     ("tp", "setup", "cause", "message"),
     [
-        (2, {"fault": "dead-card"}, "wsl-multi-gpu-init", "cannot start on the card GPU-1"),
-        (1, {"fault": "cpu-build"}, "torch-without-cuda", "pip install"),
-        (1, {"fault": "old-driver"}, "driver-too-old", "only up to 11.2"),
-        (1, {"fault": "mismatch"}, "driver-library-mismatch", "has a GPU"),
+        (2, {"faults": ["dead-card"]}, "wsl-multi-gpu-init", "cannot start on the card GPU-1"),
+        (1, {"faults": ["cpu-build"]}, "torch-without-cuda", "pip install"),
+        (1, {"faults": ["old-driver"]}, "driver-too-old", "only up to 11.2"),
+        (1, {"faults": ["mismatch"]}, "driver-library-mismatch", "has a GPU"),
         (3, {"cards": 2}, "too-few-gpus", "only 2 GPUs"),
         (2, {"env": {"CUDA_VISIBLE_DEVICES": "1,GPU-1"}}, "duplicate-gpu", "GPU-1"),
         (1, {"env": {"PATH": "", "CC": ""}}, "triton-unusable", "a C compiler"),

@@ -221,7 +221,7 @@ CAUSES = (
         ),
         explanation="Ray was asked for, but it is not installed or no cluster answers.",
         remedy="Use `--distributed-executor-backend mp`, with `--nnodes` for several hosts. For Ray, run "
-        "`pip install 'yoke-llm[ray]'` and check `RAY_ADDRESS` with `ray status`.",
+        "`pip install ray` and check `RAY_ADDRESS` with `ray status`.",
     ),
     Cause(
         id="ray-placement-stuck",

@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -23,7 +24,7 @@ from yoke.doctor.interfaces import check_named_interfaces
 from yoke.errors import StartError, YokeError
 from yoke.hub import SHAPES, locate
 from yoke.model_config import ModelConfig, read_model_config
-from yoke.server.listener import bind, url
+from yoke.server.listener import Listener
 from yoke.server.settings import ServerConfig
 from yoke.workarounds import WORKAROUNDS
 
@@ -112,8 +113,8 @@ class Checkup:
         return self._facts["Network"]["Interfaces"]
 
     def _port(self) -> str:
-        with bind(self._server.host, self._server.port) as listener:
-            return f"{url(listener)} is free"
+        with closing(Listener(self._server)) as listener:
+            return f"{listener.url} is free"
 
     def _checkpoint(self) -> str:
         folder = locate(self._config, weights=False)
@@ -173,7 +174,7 @@ def _attempt(name: str, check: Callable[[], str]) -> Check:
     try:
         return Check(name, "ok", check())
     except YokeError as error:
-        cause = error.cause or "worker-crashed"
+        cause = error.cause if error.cause in CAUSES else "worker-crashed"
         return Check(
             name,
             "warning" if isinstance(error, _Concern) else "failed",

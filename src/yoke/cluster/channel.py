@@ -11,20 +11,24 @@ from yoke.protocol import HEADER, frame
 class Channel:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: Any) -> None:
         self._reader, self._writer = reader, writer
-        self._decoder = msgspec.msgpack.Decoder(incoming)
+        self.expect(incoming)
+
+    def expect(self, incoming: Any, most_bytes: int = 2**32) -> None:
+        """From now on, anything but a message of these types and this size ends the stream."""
+        self._decoder, self._most_bytes = msgspec.msgpack.Decoder(incoming), most_bytes
 
     def send(self, message: msgspec.Struct) -> None:
         if not self._writer.is_closing():  # `receive` tells of the loss
             self._writer.write(frame(message))
 
-    async def receive(self, most_bytes: int = 2**32) -> Any:
+    async def receive(self) -> Any:
         """The next message, or None if the stream has ended or holds something else."""
         try:
             (length,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
-            if length > most_bytes:
+            if length > self._most_bytes:
                 return None
             return self._decoder.decode(await self._reader.readexactly(length))
-        except (asyncio.IncompleteReadError, OSError, ValueError, RecursionError):
+        except (EOFError, OSError, msgspec.DecodeError, UnicodeError, RecursionError):
             return None
 
     def close(self) -> None:

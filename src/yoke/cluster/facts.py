@@ -7,7 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from yoke.config import EngineConfig, flag
-from yoke.errors import CheckpointError
+from yoke.errors import CheckpointError, StartError
 from yoke.hub import weight_files
 from yoke.jsonfile import read_json
 from yoke.version import __version__
@@ -25,13 +25,14 @@ _OWN = {
     "join_timeout",
 }
 _PIECE, _PIECES = 1 << 16, 1 << 13
+_YOKE, _TORCH = "Yoke's version", "torch's version"
 
 
 def gather_facts(config: EngineConfig, folder: Path, *, defaults: bool) -> dict[str, str]:
     """A node leaves out its `defaults`, the settings that it was not given, and so takes the head's."""
     facts = {
-        "Yoke's version": __version__,
-        "torch's version": importlib.metadata.version("torch").partition("+")[0],
+        _YOKE: __version__,
+        _TORCH: importlib.metadata.version("torch").partition("+")[0],
         "the checkpoint's config.json": _digest(read_json(folder / "config.json")),
         "the checkpoint's weights": _fingerprint(
             [] if config.load_format == "dummy" else weight_files(folder)
@@ -46,12 +47,14 @@ def gather_facts(config: EngineConfig, folder: Path, *, defaults: bool) -> dict[
     return facts
 
 
-def differences(head: dict[str, str], node: dict[str, str]) -> list[str]:
-    return [
-        f"{name} is {value} on the node, but {head.get(name, 'unknown')} on the head"
-        for name, value in node.items()
-        if head.get(name) != value
-    ]
+def check_facts(head: dict[str, str], node: dict[str, str]) -> None:
+    if differing := [name for name in node if head.get(name) != node[name]]:
+        told = (
+            f"{name} is {node[name]} on the node, but {head.get(name, 'unknown')} on the head"
+            for name in differing
+        )
+        cause = "node-version-skew" if {_YOKE, _TORCH}.intersection(differing) else "node-refused"
+        raise StartError("; ".join(told) + ".", cause)
 
 
 def _digest(value: object) -> str:

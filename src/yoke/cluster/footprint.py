@@ -4,8 +4,10 @@ import math
 
 from yoke.config import EngineConfig
 from yoke.model_config import ModelConfig
-from yoke.quantization import GROUP_STEP, Scheme, row_bytes
+from yoke.quantization import Scheme
 from yoke.shard import Plan, Shard
+
+_GROUP_UNIT = 32  # columns: scattered groups are padded to it, and on the CPU 4-bit codes need it
 
 
 def weight_bytes(config: EngineConfig, model: ModelConfig, plan: Plan, rank: int) -> int:
@@ -75,17 +77,21 @@ class Footprint:
         plain = held * self._number
         if not scheme or not held:
             return plain
+        columns, group = _columns(scheme, held, inputs)
+        halved = scheme.kind == "int4" and (self._card or group >= columns or group % _GROUP_UNIT == 0)
+        # On a card, a group's scale and zero share a word. On the CPU each has its own.
+        words = 2 if not self._card and (scheme.kind == "int4" or not scheme.symmetric) else 1
         # The loader falls back on floats too, when codes and their padding would take more.
-        return min(plain, row_bytes(scheme.kind, *_columns(scheme, held, inputs), card=self._card))
+        return min(plain, columns / (1 + halved) + 4 * words * math.ceil(columns / group))
 
 
 def _columns(scheme: Scheme, held: int, inputs: int) -> tuple[int, int]:
-    """Those of a row, with their padding, and their groups."""
-    group, columns = scheme.group or inputs, held
-    groups = math.ceil(held / group)
-    if scheme.act_order and held < inputs:
-        # The shard has a random share of every group, and each is padded to hold nearly the largest.
-        groups, share = math.ceil(inputs / group), held / inputs
-        large = group * share + 1.5 * math.sqrt(group * share * (1 - share))
-        columns = groups * math.ceil(large / GROUP_STEP) * GROUP_STEP
-    return columns, groups
+    """Those of a row, with their padding, and those of a group."""
+    group = scheme.group or inputs
+    if not scheme.act_order or held == inputs:
+        return held, group
+    # The shard has a random share of every group, and each is padded to hold nearly the largest.
+    share = held / inputs
+    large = group * share + 1.5 * math.sqrt(group * share * (1 - share))
+    padded = math.ceil(large / _GROUP_UNIT) * _GROUP_UNIT
+    return math.ceil(inputs / group) * padded, padded

@@ -1,7 +1,6 @@
 """The workers of one epoch. They start together, and when one fails, all are stopped."""
 
 import asyncio
-import io
 import logging
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -72,7 +71,8 @@ class Group:
         return proved
 
     async def load(self) -> list[Loaded]:
-        layers = sum(len(shard.layers) for shard in self.plan.shards)
+        vision = self._load.model.vision
+        layers = sum(len(shard.layers) for shard in self.plan.shards) + (vision.layers if vision else 0)
         shown = "{l_bar}{bar}| {elapsed}<{remaining}"
         with tqdm(total=layers, desc="Loading weights", bar_format=shown, disable=None) as self._bar:
             return await self._ask(Proceed(), Loaded, "load their weights")
@@ -155,21 +155,12 @@ class Group:
 
     def _cause_of(self, rank: int, message: str) -> str:
         """For an error that the worker could not name: by its words, or else by when it came."""
-        from yoke.doctor.diagnosis import diagnose  # its table is needed only now
+        from yoke.doctor.diagnosis import root_cause  # its table is needed only now
 
-        if not self._proved and self._probing.get(rank) == "graphs":
+        trying = None if self._proved or self.plan.cards[rank] is None else self._probing.get(rank)
+        if trying == "graphs":
             return "nccl-no-graph-capture"
-        if (found := diagnose(io.BytesIO(message.encode()))) and not found.cause.symptom:
-            return found.cause.id
-        if self._proved or self.plan.cards[rank] is None:
-            return "worker-crashed"
-        if rank in self._probing:
-            return "collectives-failed"
-        return (
-            "wsl-multi-gpu-init"
-            if "CUDA cannot start" in message and len(set(self.plan.cards)) > 1
-            else "worker-crashed"
-        )
+        return root_cause(message) or ("collectives-failed" if trying else "worker-crashed")
 
     def _hung(self, rank: int | None, message: str) -> None:
         cause = "worker-hung"

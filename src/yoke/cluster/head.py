@@ -9,9 +9,10 @@ import logging
 import secrets
 import socket
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from yoke.cluster import wire
-from yoke.cluster.facts import differences
+from yoke.cluster.facts import check_facts
 from yoke.cluster.host import Hear, Offer
 from yoke.errors import StartError
 from yoke.protocol import Command, Failed
@@ -41,7 +42,8 @@ class RemoteHost:
         self.line.send(wire.Halt())
 
     async def listen(self) -> None:
-        while isinstance(relay := await self.line.receive(), wire.Relay):
+        self.line.expect(wire.FromNode)
+        while (relay := await self.line.receive()) is not None:
             if relay.launch == self._launches and relay.rank in self._ranks:
                 self._hear(relay.rank, relay.report)
         self._lost = True
@@ -89,7 +91,7 @@ class Head:
             host.line.send(wire.Dismiss(failure))
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        line = wire.Line(reader, writer, wire.FromNode)
+        line = wire.Line(reader, writer, wire.NodeGreeting)
         with contextlib.closing(line), contextlib.suppress(asyncio.CancelledError):
             join = await self._admit(line)
             if join is None:
@@ -104,35 +106,35 @@ class Head:
     async def _admit(self, line: wire.Line) -> wire.Join | None:
         nonce = secrets.token_bytes(32)
         line.send(wire.Challenge(nonce))
-        join = None
-        with contextlib.suppress(TimeoutError):
-            join = await asyncio.wait_for(line.receive(wire.GREETING_BYTES), wire.SILENCE_SECONDS)
-        if not isinstance(join, wire.Join):
+        join: wire.Join | None = await line.greeting()
+        if join is None:
             return None
-        if refusal := await self._refusal(join, nonce):
+        try:
+            await self._check(join, nonce)
+        except StartError as refusal:
             logger.warning("Refused a node at %s: %s", line.peer_address, refusal)
-            cause = "node-version-skew" if "'s version is" in refusal else "node-refused"
-            line.send(wire.Dismiss(Failed(f"The head refused this node: {refusal}", cause)))
+            line.send(wire.Dismiss(Failed(f"The head refused this node: {refusal}", refusal.cause)))
             return None
         line.send(wire.Welcome(wire.prove(self._token, "head", join.nonce)))
         return join
 
-    async def _refusal(self, join: wire.Join, nonce: bytes) -> str | None:
+    async def _check(self, join: wire.Join, nonce: bytes) -> None:
+        refusal = partial(StartError, cause="node-refused")
         if not hmac.compare_digest(join.proof, wire.prove(self._token, "node", nonce)):
-            return f"its {wire.TOKEN_VARIABLE} is not the head's."
-        if found := differences(self._facts, join.facts):
-            return "; ".join(found) + "."
+            raise refusal(f"its {wire.TOKEN_VARIABLE} is not the head's.")
+        check_facts(self._facts, join.facts)
         if join.node not in self._nodes:
-            return f"--node-rank {join.node} is not among the head's --nnodes."
+            raise refusal(f"--node-rank {join.node} is not among the head's --nnodes.")
         devices = (join.offer.devices, len(join.offer.cards))
         if self._devices.setdefault(join.node, devices) != devices:
-            return "it has come back with other --node-devices or cards, which takes a restart of the head."
+            raise refusal("it is back with other --node-devices or cards, which takes a restart of the head.")
         # A node may be back before its old link is seen to be dead.
         for _ in range(4 * (wire.SILENCE_SECONDS + 2)):
             if join.node not in self.hosts:
-                return None
+                return
+            holder = self.hosts[join.node].line.peer_address
             await asyncio.sleep(0.25)
-        return f"--node-rank {join.node} is taken by the node at {self.hosts[join.node].line.peer_address}."
+        raise refusal(f"--node-rank {join.node} is taken by the node at {holder}.")
 
 
 def is_name_for_loopback(address: str) -> bool:

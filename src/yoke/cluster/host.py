@@ -6,13 +6,13 @@ import resource
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Annotated, Protocol
 
 import msgspec
 
 from yoke import resources
 from yoke.cluster.process import WorkerProcess
-from yoke.config import EngineConfig
+from yoke.config import MAX_DEVICES, EngineConfig
 from yoke.doctor.cards import Card, usable_cards
 from yoke.protocol import Command, Failed, Parcel, Report, Station
 
@@ -27,7 +27,8 @@ class Offer(msgspec.Struct, frozen=True):
     memory: int
     cores: int
     devices: int | None  # None leaves the number to the head
-    cards: list[Card] = []  # none, if it serves on the CPU
+    # None, if it serves on the CPU. Without a limit, the decoder makes room for any length that is claimed.
+    cards: Annotated[list[Card], msgspec.Meta(max_length=MAX_DEVICES)] = []
 
 
 class Host(Protocol):

@@ -90,6 +90,7 @@ class _Node:
         line.send(wire.Relay(launch, rank, report))
 
     async def _obey(self, line: wire.Line) -> wire.Dismiss | None:
+        line.expect(wire.FromHead)
         while True:
             match order := await line.receive():
                 case wire.Deliver(command):
@@ -122,13 +123,13 @@ class _Node:
     async def _join(self) -> wire.Line:
         config, nonce = self._config, secrets.token_bytes(32)
         connecting = asyncio.open_connection(config.master_addr, config.master_port)
-        line = wire.Line(*await asyncio.wait_for(connecting, _CONNECT_SECONDS), wire.FromHead)
+        line = wire.Line(*await asyncio.wait_for(connecting, _CONNECT_SECONDS), wire.HeadGreeting)
         try:
-            challenge = await line.receive(wire.GREETING_BYTES)
+            challenge = await line.greeting()
             if isinstance(challenge, wire.Challenge):
                 proof = wire.prove(self._token, "node", challenge.nonce)
                 line.send(wire.Join(proof, nonce, self._node, self._facts, self._host.offer))
-                match await line.receive(wire.GREETING_BYTES):
+                match await line.greeting():
                     case wire.Welcome(proof) if hmac.compare_digest(
                         proof, wire.prove(self._token, "head", nonce)
                     ):
@@ -138,7 +139,8 @@ class _Node:
                             f"The server at {self._head} does not know {wire.TOKEN_VARIABLE}.", "node-refused"
                         )
                     case wire.Dismiss(Failed(message, cause)):
-                        raise StartError(message, cause or "node-refused")
+                        # Whoever sent it has proved nothing, and must not drive the terminal.
+                        raise StartError("".join(filter(str.isprintable, message)), cause or "node-refused")
             raise ConnectionAbortedError("what answers there is not Yoke's head")
         except BaseException:
             line.close()

@@ -49,6 +49,7 @@ class WorkerProcess:
     async def _listen(self, hear: Callable[[Report], None]) -> None:
         while (report := await self._channel.receive()) is not None:
             hear(report)
+        self._channel.close()  # which ends a worker that is alive, but has sent what cannot be read
         status = self._process.wait()
         ending = f"exited with status {status}"
         if status < 0:

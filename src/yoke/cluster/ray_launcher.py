@@ -4,14 +4,15 @@ From there on the nodes are the same as those started by hand, so no step passes
 """
 
 import asyncio
-import contextlib
 import importlib.util
 import logging
 import os
 import secrets
 import socket
+import threading
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from yoke.errors import StartError, YokeError
 logger = logging.getLogger(__name__)
 
 _PLACEMENT_SECONDS = 10
+_START_SECONDS = 90  # `ray.init` has no deadline, and retries a silent head for over ten minutes
 
 
 async def place(config: EngineConfig) -> "Placement | None":
@@ -41,14 +43,7 @@ async def place(config: EngineConfig) -> "Placement | None":
         address = await asyncio.to_thread(_running_cluster)
         if address is None and not asked:
             return None
-        # A private Ray dies with the thread that starts it. This one lives as long as the event loop.
-        placing = asyncio.get_running_loop().run_in_executor(None, Placement, config, address)
-        try:
-            return await asyncio.shield(placing)
-        except asyncio.CancelledError:
-            with contextlib.suppress(StartError):  # Ray cannot be interrupted, only undone
-                (await placing).close()
-            raise
+        return await _place_in_time(config, address)
     except StartError as error:
         if asked:
             raise
@@ -56,9 +51,34 @@ async def place(config: EngineConfig) -> "Placement | None":
         return None
 
 
+async def _place_in_time(config: EngineConfig, cluster: str | None) -> "Placement":
+    """Ray cannot be interrupted. So it starts in a thread that may be left behind, and is then undone."""
+    placed: Future[Placement] = Future()
+    placed.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            placed.set_result(placement := Placement(config, cluster))
+        except BaseException as error:
+            placed.set_exception(error)
+        else:
+            placement.closed.wait()  # a private Ray dies with the thread that starts it
+
+    threading.Thread(target=run, name="yoke-ray", daemon=True).start()
+    seconds = min(config.join_timeout, _START_SECONDS)
+    try:
+        return await asyncio.wait_for(asyncio.wrap_future(placed), seconds)
+    except (TimeoutError, asyncio.CancelledError) as error:
+        placed.add_done_callback(lambda late: late.exception() or late.result().close())
+        if isinstance(error, TimeoutError):
+            raise StartError(f"Ray did not start in {seconds} s.", "ray-unavailable") from None
+        raise
+
+
 class Placement:
     def __init__(self, config: EngineConfig, cluster: str | None) -> None:
         self.token = secrets.token_hex(32)  # it travels inside Ray, whose users can run any code anyway
+        self.closed = threading.Event()
         self._config = config
         self._ray, self._ours = _connect(cluster, config.devices)
         self._group: Any = None
@@ -97,6 +117,7 @@ class Placement:
             self._ray.util.remove_placement_group(self._group)  # which ends its actors
         if self._ours:
             self._ray.shutdown()
+        self.closed.set()
 
     def _reserve(self) -> None:
         """One bundle for each device: a GPU, or as many cores as the cluster can give them all."""
@@ -191,7 +212,7 @@ def _running_cluster() -> str | None:
 def _connect(cluster: str | None, devices: int) -> tuple[Any, bool]:
     """The `ray` module, connected, and whether Yoke made the connection."""
     if importlib.util.find_spec("ray") is None:
-        raise StartError("Ray is not installed: pip install 'yoke-llm[ray]'.", "ray-unavailable")
+        raise StartError("Ray is not installed: pip install ray.", "ray-unavailable")
     import ray
 
     if ray.is_initialized():

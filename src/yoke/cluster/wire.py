@@ -21,7 +21,7 @@ from yoke.errors import StartError
 from yoke.protocol import Command, Failed, Report
 
 TOKEN_VARIABLE = "YOKE_CLUSTER_TOKEN"
-GREETING_BYTES = 1 << 16  # the most that is read from a peer that has not proved itself
+_GREETING_BYTES = 1 << 16  # of a message from a peer that has not proved itself
 SILENCE_SECONDS = 10  # after which a link counts as cut
 
 
@@ -68,8 +68,9 @@ class Ping(msgspec.Struct, tag=True):
     pass
 
 
-FromHead = Challenge | Welcome | Dismiss | Launch | Deliver | Halt | Ping
-FromNode = Join | Relay | Ping
+# Before the other side has proved itself, and after.
+HeadGreeting, FromHead = Challenge | Welcome | Dismiss | Ping, Launch | Deliver | Halt | Dismiss | Ping
+NodeGreeting, FromNode = Join | Ping, Relay | Ping
 
 
 def read_token() -> str:
@@ -90,17 +91,26 @@ def prove(token: str, role: str, nonce: bytes) -> bytes:
 class Line(Channel):
     """A channel over a network, where a cut link gives no sign but silence."""
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: Any) -> None:
-        super().__init__(reader, writer, incoming)
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, greeting: Any) -> None:
+        super().__init__(reader, writer, greeting)
+        self.expect(greeting, _GREETING_BYTES)
         # The kernel chose this address by its route to the other side.
         self.own_address: str = writer.get_extra_info("sockname")[0]
         self.peer_address: str = (writer.get_extra_info("peername") or ["an unknown address"])[0]
         self._silence = 0
         self._pulse = asyncio.create_task(self._keep_pulse())
 
-    async def receive(self, most_bytes: int = 2**32) -> Any:
+    async def greeting(self) -> Any:
+        """The next message of the handshake, or None. A stranger cannot draw it out with pings."""
+        try:
+            # A head may take one silence to find that a node's old line is dead.
+            return await asyncio.wait_for(self.receive(), 2 * SILENCE_SECONDS)
+        except TimeoutError:
+            return None
+
+    async def receive(self) -> Any:
         while True:
-            message = await super().receive(most_bytes)
+            message = await super().receive()
             self._silence = 0
             if not isinstance(message, Ping):
                 return message

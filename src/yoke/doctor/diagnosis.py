@@ -1,5 +1,6 @@
 """Reads a log, and weighs the signs in it to name the root cause."""
 
+import io
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
@@ -42,6 +43,12 @@ def diagnose(stream: BinaryIO) -> Diagnosis | None:
         sighting.line for finding in findings if finding.cause is cause for sighting in finding.sightings
     )
     return Diagnosis(cause, sorted(list(shown)[:_MOST_LINES]))
+
+
+def root_cause(message: str) -> str | None:
+    """The id of the cause that a library's error shows, unless it shows only a symptom."""
+    found = diagnose(io.BytesIO(message.encode()))
+    return found.cause.id if found and not found.cause.symptom else None
 
 
 def _stated(cause: Cause) -> tuple[Sign, Sign]:

@@ -8,11 +8,11 @@ import resource
 import shutil
 import socket
 import subprocess
-import sysconfig
 from pathlib import Path
 
 import psutil
 
+from yoke.doctor.toolchain import c_compiler, has_python_headers
 from yoke.doctor.variables import shown_variables
 from yoke.resources import cores, free_memory, usable_cores
 from yoke.version import __version__
@@ -64,8 +64,8 @@ def _system() -> dict[str, str]:
             any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv")))
             or "KUBERNETES_SERVICE_HOST" in os.environ
         ),
-        "C compiler": shutil.which("gcc") or shutil.which("clang") or "none",
-        "Python.h": _yes_no(Path(sysconfig.get_path("include"), "Python.h").exists()),
+        "C compiler": c_compiler() or "none",
+        "Python.h": _yes_no(has_python_headers()),
     }
 
 

@@ -2,8 +2,6 @@
 
 import importlib.util
 import os
-import shutil
-import sysconfig
 from collections.abc import Collection
 from pathlib import Path
 
@@ -11,7 +9,9 @@ import psutil
 import pynvml
 import torch
 
+from yoke.doctor.diagnosis import root_cause
 from yoke.doctor.interfaces import interface_of
+from yoke.doctor.toolchain import c_compiler, has_python_headers
 from yoke.errors import StartError
 from yoke.protocol import Station
 from yoke.workarounds import OWN_CARD, WORKAROUNDS
@@ -38,7 +38,10 @@ def start_card(station: Station, workarounds: Collection[str]) -> int:
         torch.cuda.init()
         torch.cuda.set_device(index)
     except RuntimeError as error:
-        raise RuntimeError(f"CUDA cannot start on the card {uuid}: {error}") from None
+        cause = root_cause(f"RuntimeError: {error}") or (
+            "wsl-multi-gpu-init" if len(station.cards) > 1 else "worker-crashed"
+        )
+        raise StartError(f"CUDA cannot start on the card {uuid}: {error}", cause) from None
     return index
 
 
@@ -69,11 +72,10 @@ def _check_torch() -> None:
 
 
 def _check_triton() -> None:
-    """Triton compiles a small C module for its launcher."""
     needs = {
         "Triton": importlib.util.find_spec("triton"),
-        "a C compiler": os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"),
-        "Python.h": Path(sysconfig.get_path("include"), "Python.h").exists(),
+        "a C compiler": c_compiler(),
+        "Python.h": has_python_headers(),
     }
     if missing := [name for name, found in needs.items() if not found]:
         raise StartError(f"The GPU's kernels need {' and '.join(missing)}.", "triton-unusable")

@@ -6,12 +6,18 @@ import time
 from pathlib import Path
 
 POISON = 444
+cues = Path(os.environ["FAULTS"])
+
+if (cues / "impatient").exists() and "yoke.worker" not in sys.orig_argv:
+    from yoke.cluster import wire
+
+    wire.SILENCE_SECONDS = 3
 
 if "yoke.worker" in sys.orig_argv:
     from yoke.protocol import Station, Step
     from yoke.worker.link import Link
 
-    cues, receive = Path(os.environ["FAULTS"]), Link.receive
+    receive = Link.receive
 
     def receive_badly(link, kind):
         message = receive(link, kind)
@@ -24,8 +30,8 @@ if "yoke.worker" in sys.orig_argv:
         if kind is Step and (cues / "stall").exists():
             (cues / "stall").unlink(missing_ok=True)
             time.sleep(600)
-        if kind is Step:
-            time.sleep(0.002)  # so that streams are still open when a test strikes, on any machine
+        if kind is Step and (cues / "slow").exists():
+            time.sleep(0.05)
         return message
 
     Link.receive = receive_badly

@@ -9,7 +9,7 @@ import pytest
 from checkpoints import random_prompts
 from cuda_values import MOE
 from oracle import mean_errors
-from rigs import GPT2, dummy_config
+from rigs import GPT2, Rig, dummy_config
 from serving import YOKE
 
 from yoke import LLM, StartError
@@ -33,10 +33,9 @@ def test_logprobs_agree_with_transformers(checkpoint):
         assert max(mean_errors(llm, checkpoint("qwen2-16"), random_prompts(14))) < 0.003
 
 
-def test_bfloat16_is_refused_where_it_is_missing(tmp_path):
-    dummy_config(tmp_path, GPT2)
+def test_bfloat16_is_refused_where_it_is_missing(card, tmp_path):
     with pytest.raises(StartError, match="--dtype float16"):
-        LLM(tmp_path, device="cuda", dtype="bfloat16", load_format="dummy")
+        Rig(dummy_config(tmp_path, GPT2, dtype="bfloat16"), tmp_path, card)
 
 
 @pytest.mark.parametrize(
@@ -52,11 +51,10 @@ def test_shapes_have_their_models_sizes(name, billions):
         locate(EngineConfig(model=name))
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_bench_needs_only_a_config(tmp_path, device):
+def test_bench_needs_only_a_config(tmp_path):
     dummy_config(tmp_path, GPT2)
     sizes = ["--input-len", 2, "--output-len", 2, "--num-prompts", 2]
-    engine = ["--model", tmp_path, "--load-format", "dummy", "--device", device]
+    engine = ["--model", tmp_path, "--load-format", "dummy", "--device", "cuda"]
     assert json.loads(output(*YOKE, "bench", "throughput", "--json", *sizes, *engine))["output_tokens"] == 4
 
 

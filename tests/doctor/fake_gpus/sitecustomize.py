@@ -1,7 +1,7 @@
 """With this folder on PYTHONPATH, every process sees GPUs, faked where Yoke calls NVML and torch.
 
-Kernels run in Triton's interpreter, and NCCL is played by gloo. $FAKE_GPUS is JSON: `cards`, a `fault`,
-and for a fault of NCCL the variables that `cure` it, or null if none does.
+Kernels run in Triton's interpreter, and NCCL is played by gloo. $FAKE_GPUS is JSON: the number of `cards`,
+and a list of `faults`.
 """
 
 import contextlib
@@ -14,19 +14,19 @@ from types import SimpleNamespace
 import pynvml
 
 SETUP = json.loads(os.environ["FAKE_GPUS"])
-FAULT, CURE = SETUP.get("fault"), SETUP.get("cure")
-ERRORS = {
-    "pinned": "NCCL error, unhandled cuda error\nncclUnhandledCudaError: Call to CUDA function failed.\n"
-    "Last error:\nError while creating shared memory segment /dev/shm/nccl-x (size 9637888)",
-    "cumem": "ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\n"
-    "Cuda failure 217 'peer access is not supported between these two devices'",
-    "nvls": "ncclUnhandledCudaError\nLast error:\nFailed to bind NVLink SHARP (NVLS) Multicast memory",
-    "rdma": "ncclSystemError\nLast error:\nCall to ibv_reg_mr failed with error Cannot allocate memory",
-}
+CURES = {"pinned": "NCCL_MAX_NCHANNELS", "hang": "NCCL_P2P_DISABLE"}
+PINNED = (
+    "NCCL error, unhandled cuda error\nncclUnhandledCudaError: Call to CUDA function failed.\n"
+    "Last error:\nError while creating shared memory segment /dev/shm/nccl-x (size 9637888)"
+)
+
+
+def has(fault):
+    return fault in SETUP["faults"] and CURES.get(fault, "none") not in os.environ
 
 
 def nvml_init():
-    if FAULT == "mismatch":
+    if has("mismatch"):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
 
 
@@ -37,16 +37,12 @@ pynvml.nvmlDeviceGetUUID = lambda handle: f"GPU-{handle - 1}"
 pynvml.nvmlDeviceGetMigMode = lambda handle: [0, 0]
 pynvml.nvmlDeviceGetName = lambda handle: "Fake"
 pynvml.nvmlDeviceGetMemoryInfo = lambda handle: SimpleNamespace(free=2**30, total=2**30)
-pynvml.nvmlSystemGetCudaDriverVersion = lambda: 11020 if FAULT == "old-driver" else 13000
-
-
-def cured():
-    return CURE is not None and all(name in os.environ for name in CURE)
+pynvml.nvmlSystemGetCudaDriverVersion = lambda: 11020 if has("old-driver") else 13000
 
 
 def cuda_init():
     visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
-    if "GPU-1" in visible and (FAULT == "dead-card" or (FAULT == "spoiler" and len(visible) > 1)):
+    if "GPU-1" in visible and (has("dead-card") or (has("spoiler") and len(visible) > 1)):
         raise RuntimeError("Unexpected error from cudaGetDeviceCount(). Error 2: out of memory")
 
 
@@ -55,7 +51,7 @@ def fake_torch():
     from torch.distributed import distributed_c10d as c10d
 
     torch.cuda.init, torch.cuda.set_device = cuda_init, lambda index: None
-    if FAULT != "cpu-build":
+    if not has("cpu-build"):
         torch.version.cuda = "13.0"
     capturing = []
 
@@ -74,7 +70,7 @@ def fake_torch():
         def call(*arguments):
             if not capturing:
                 return collective(*arguments)
-            if FAULT == "capture":
+            if has("capture"):
                 raise RuntimeError("NCCL error: invalid usage")
             capturing[0].append(lambda: collective(*arguments).wait())
             return SimpleNamespace(wait=lambda: None)
@@ -93,18 +89,14 @@ def fake_torch():
             self._allgather_base = self._gloo._allgather_base
 
         def eager_connect_single_device(self, device):
-            if FAULT in ERRORS and not cured():
-                raise RuntimeError(ERRORS[FAULT])
+            if has("pinned"):
+                raise RuntimeError(PINNED)
 
         def allreduce(self, tensors, options):
-            while FAULT == "hang" and not cured():
+            while has("hang"):
                 sum(range(10_000))  # as a card's wait does, it keeps the processor busy
                 time.sleep(0.001)
-            return (
-                None
-                if FAULT == "wrong" and not cured()
-                else capturable(self._gloo.allreduce)(tensors, options)
-            )
+            return None if has("wrong") else capturable(self._gloo.allreduce)(tensors, options)
 
     torch.cuda.CUDAGraph, torch.cuda.graph = Graph, capture
     c10d.is_nccl_available, c10d.ProcessGroupNCCL = lambda: True, Nccl

@@ -1,4 +1,4 @@
-"""The `cuda` back end. Its operations queue work on the card, and none waits for it.
+"""The `cuda` back end. Its operations queue work on the card, and wait for nothing but a vision encoder.
 
 A step that only decodes and checks drafts replays the CUDA graph of the next larger bucket. Other steps
 are launched kernel by kernel, while the step before them runs.
@@ -75,14 +75,12 @@ class CudaBackend(Backend):
         self.depth = 2 if collectives.capturable and card.overlaps else 1
         mode = "graphs" if self._graphed else "eager"
         self.description = f"cuda ({card.name}, {str(self.dtype).removeprefix('torch.')}, {mode})"
-        heads = Heads(
-            place.shard.heads, place.shard.kv_heads, model.heads // model.kv_heads, model.stored_head_size
-        )
+        heads = Heads(place.shard.heads, place.shard.kv_heads, model.heads // model.kv_heads, model.head_size)
         self._attention = Attention(card, heads)
         self._drawn = torch.zeros(config.max_num_seqs, dtype=torch.int64, device=card.device)  # by row
         self._milestones: deque[Event] = deque()
         self._passed = 0
-        self._marks_layers = False
+        self._marks_layers = self._has_images = False
 
     @property
     def progress(self) -> int:
@@ -116,7 +114,9 @@ class CudaBackend(Backend):
         for start, features in self._batch.features:
             x[start : start + len(features)] = features
         addend = None if positions is None else positions.index_select(0, tokens[:, 1]).to(x.dtype)
-        return Stream(self._sum(x), addend)
+        self._collectives.all_reduce(x)
+        self._wait_for_encoder()
+        return Stream(x, addend)
 
     def norm(self, x: Stream, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         addend, x.addend = x.addend, None
@@ -169,6 +169,7 @@ class CudaBackend(Backend):
     def receive(self) -> Stream:
         x = self._empty(len(self._tables.tokens), self._model_config.width)
         self._collectives.receive(x)
+        self._wait_for_encoder()
         return Stream(x)
 
     def send(self, x: Stream) -> None:
@@ -191,7 +192,7 @@ class CudaBackend(Backend):
             model, Batch(tokens, config.max_num_seqs, -(-context // config.block_size), config.block_size)
         )
         vision = self._model_config.vision if self._place.rank == 0 else None
-        kept = _SPARE_BYTES + (_encoder_bytes(vision) if vision else 0)
+        kept = _SPARE_BYTES + (_encoder_bytes(vision, tokens) if vision else 0)
         if self._buckets:  # graphs keep their activations in a pool of their own
             pool, _ = self._card.measure(partial(self._run_padding, self._inputs.padded(self._buckets[-1])))
             kept += pool + len(self._buckets) * _GRAPH_BYTES
@@ -208,6 +209,8 @@ class CudaBackend(Backend):
 
     def forward(self) -> None:
         tokens = int(self._batch.token_count[0])
+        # Only one rank has the features, but all have these tokens.
+        self._has_images = bool(self._model_config.vision) and IMAGE in self._batch.tokens[:tokens]
         if self._fits_graph(tokens):
             bucket = self._buckets[bisect.bisect_left(self._buckets, tokens)]
             self._inputs.fill(self._inputs.padded(bucket))
@@ -254,13 +257,20 @@ class CudaBackend(Backend):
     def _fits_graph(self, tokens: int) -> bool:
         """Every rank of every stage must answer alike, or their collectives would differ in size."""
         batch, config = self._batch, self._config
-        if not self._buckets or tokens > self._buckets[-1]:
-            return False
-        if self._model_config.vision and IMAGE in batch.tokens[:tokens]:  # only one rank has the features
+        if not self._buckets or tokens > self._buckets[-1] or self._has_images:
             return False
         chunks = int(batch.chunk_count[0])
         longest = 1 + config.speculation * config.num_speculative_tokens
         return tokens == chunks or bool(np.diff(batch.starts[: chunks + 1]).max() <= longest)
+
+    def _wait_for_encoder(self) -> None:
+        """A large image keeps the other ranks in their first collective for many seconds.
+
+        If they queued more work meanwhile, the driver would block once its queue is full. torch holds the
+        GIL while it records or queries an event, so their heartbeats would stop. This wait releases it.
+        """
+        if self._has_images and self._place.rank:
+            self._card.event().synchronize()
 
     def _run(self, shape: Shape) -> Tensor:
         self._tables = self._inputs.tables(shape)
@@ -312,10 +322,14 @@ def buckets(largest: int) -> list[int]:
     return sizes
 
 
-def _encoder_bytes(vision: Vision) -> int:
-    """For the largest image: its stream in float32, its queries, keys, values and angles, and its result."""
+def _encoder_bytes(vision: Vision, step_tokens: int) -> int:
+    """The largest image's stream in float32, its queries, keys, values and angles, and a step's features.
+
+    Those are of whole images, and a step may hold the end of one and the start of another.
+    """
     patches = vision.max_pixels // vision.patch_size**2
-    return _SLICE_BYTES + patches * (12 * vision.width + 2 * vision.output_width // vision.merge_size**2)
+    features = step_tokens + 2 * patches // vision.merge_size**2
+    return _SLICE_BYTES + 12 * patches * vision.width + 2 * features * vision.output_width
 
 
 def _choose_dtype(config: EngineConfig, model: ModelConfig, card: Card) -> torch.dtype:
