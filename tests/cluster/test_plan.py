@@ -3,16 +3,22 @@
 import random
 from collections import Counter
 
+import msgspec
 import pytest
+import torch
 
+from yoke.backends.cpu.arena import Arena
+from yoke.backends.cpu.packing import Panels
+from yoke.backends.weights import Quantized
 from yoke.cluster.capacity import Pool, foresee, size_cache
 from yoke.cluster.devices import spread
-from yoke.cluster.footprint import weight_bytes
+from yoke.cluster.footprint import Footprint, weight_bytes
 from yoke.cluster.host import Offer
 from yoke.cluster.plan import ALIGNMENT, Device, make_plan
 from yoke.config import EngineConfig
 from yoke.errors import StartError
 from yoke.model_config import ModelConfig, Rope
+from yoke.quantization import Quantization, Scheme
 from yoke.resources import Core, processors_for
 
 GIB = 2**30
@@ -78,6 +84,20 @@ def test_a_split_overrides_the_memory():
 def test_the_weights_add_up_to_the_published_count():
     plan = make_plan(QWEN2_7B, cards(80), 1)
     assert weight_bytes(EngineConfig(), QWEN2_7B, plan, 0) == pytest.approx(2 * 7_615_616_512, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "group", "symmetric"),
+    [("int4", 64, True), ("int4", 48, False), ("int8", 64, True), ("int8", 64, False), ("fp8", 128, True)],
+)
+def test_the_forecast_is_what_the_cpu_keeps(kind, group, symmetric):
+    codes = torch.zeros(1536, 1536, dtype=torch.uint8)
+    scales = torch.ones(1536, 1536 // group)
+    weight = Quantized(kind, codes, scales, group, None if symmetric and kind != "int4" else scales)
+    quantization = Quantization("any", Scheme("packed", kind, group, symmetric=symmetric))
+    model = msgspec.structs.replace(shape(1, 1536, 12, 12, 1536, 64), quantization=quantization)
+    layer = Footprint(model, make_plan(model, [Device(0, GIB)], 1).shards[0]).layer(0)
+    assert layer == pytest.approx(7 * Panels(weight, 1, 1, Arena()).nbytes, rel=1e-3)
 
 
 def test_weights_that_do_not_fit_are_refused():

@@ -31,7 +31,8 @@ def card(environment):
 @pytest.fixture
 def reference(tmp_path):
     torch.manual_seed(0)
-    return open_backend(dummy_config(tmp_path, LLAMA), read_model_config(tmp_path), None)[0]
+    config = dummy_config(tmp_path, LLAMA)
+    return open_backend(config, read_model_config(tmp_path, config), None)[0]
 
 
 def pytest_generate_tests(metafunc):

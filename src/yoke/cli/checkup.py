@@ -126,13 +126,9 @@ class Checkup:
         return f"{size_text(check_weight_files(folder))} of weights, with sound headers"
 
     def _lead(self) -> str:
-        supervisor = Supervisor(
-            self._stand_in(),
-            read_model_config(SHAPES[_STAND_IN]),
-            SHAPES[_STAND_IN],
-            lambda _: None,
-            measure=True,
-        )
+        config, folder = self._stand_in(), SHAPES[_STAND_IN]
+        model = read_model_config(folder, config)
+        supervisor = Supervisor(config, model, folder, lambda _: None, measure=True)
         asyncio.run(supervisor.rehearse())
         self._supervisor = supervisor
         detail = f"{self._config.devices} worker{'s' * (self._config.devices > 1)} passed, an empty step too"

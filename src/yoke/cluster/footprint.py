@@ -4,10 +4,9 @@ import math
 
 from yoke.config import EngineConfig
 from yoke.model_config import ModelConfig
-from yoke.quantization import Scheme
+from yoke.quantization import PADDED_STEP, Scheme
 from yoke.shard import Plan, Shard
 
-_GROUP_UNIT = 32  # columns: scattered groups are padded to it, and on the CPU 4-bit codes need it
 
 
 def weight_bytes(config: EngineConfig, model: ModelConfig, plan: Plan, rank: int) -> int:
@@ -78,7 +77,7 @@ class Footprint:
         if not scheme or not held:
             return plain
         columns, group = _columns(scheme, held, inputs)
-        halved = scheme.kind == "int4" and (self._card or group >= columns or group % _GROUP_UNIT == 0)
+        halved = scheme.kind == "int4" and (self._card or group >= columns or group % PADDED_STEP == 0)
         # On a card, a group's scale and zero share a word. On the CPU each has its own.
         words = 2 if not self._card and (scheme.kind == "int4" or not scheme.symmetric) else 1
         # The loader falls back on floats too, when codes and their padding would take more.
@@ -93,5 +92,5 @@ def _columns(scheme: Scheme, held: int, inputs: int) -> tuple[int, int]:
     # The shard has a random share of every group, and each is padded to hold nearly the largest.
     share = held / inputs
     large = group * share + 1.5 * math.sqrt(group * share * (1 - share))
-    padded = math.ceil(large / _GROUP_UNIT) * _GROUP_UNIT
+    padded = math.ceil(large / PADDED_STEP) * PADDED_STEP
     return math.ceil(inputs / group) * padded, padded

@@ -17,10 +17,14 @@ KERNELS |= {"_expand", "_product", "_reorder", "_sum_splits"}
 KERNELS |= {"_combine", "_grouped_product", "_list_members", "_route"}
 
 
-@pytest.mark.parametrize(
-    ("architecture", "shared_bytes", "numbers"),  # most for one program; sm_86 has that of sm_89
-    [(80, 163 << 10, "bfloat16"), (89, 99 << 10, "float16"), (90, 227 << 10, "bfloat16")],
-)
+# An architecture, the most shared memory for one program, and a type.
+CARDS = [(86, 99 << 10, "bfloat16"), (90, 227 << 10, "float16")]
+if os.environ.get("YOKE_ALL_CARDS"):
+    CARDS += [(80, 163 << 10, "bfloat16"), (89, 99 << 10, "float16"), (90, 227 << 10, "bfloat16")]
+    CARDS += [(100, 227 << 10, "bfloat16"), (120, 99 << 10, "bfloat16")]
+
+
+@pytest.mark.parametrize(("architecture", "shared_bytes", "numbers"), CARDS)
 def test_kernels_compile_at_the_start_and_fit(tmp_path, architecture, shared_bytes, numbers):
     command = [sys.executable, HERE / "compile_kernels.py", architecture, shared_bytes, numbers, tmp_path]
     path = os.pathsep.join([str(HERE.parents[1]), *sys.path])

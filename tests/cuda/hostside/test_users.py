@@ -44,7 +44,7 @@ def test_bfloat16_is_refused_where_it_is_missing(card, tmp_path):
 )
 def test_shapes_have_their_models_sizes(name, billions):
     config = EngineConfig(model=name, load_format="dummy")
-    model = read_model_config(locate(config))
+    model = read_model_config(locate(config), config)
     plan = make_plan(model, [Device(0, 1)], 1)
     assert weight_bytes(config, model, plan, 0) / 2e9 == pytest.approx(billions, abs=0.01)
     with pytest.raises(StartError, match="--load-format dummy"):

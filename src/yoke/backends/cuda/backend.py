@@ -192,7 +192,7 @@ class CudaBackend(Backend):
             model, Batch(tokens, config.max_num_seqs, -(-context // config.block_size), config.block_size)
         )
         vision = self._model_config.vision if self._place.rank == 0 else None
-        kept = _SPARE_BYTES + (_encoder_bytes(vision, tokens) if vision else 0)
+        kept = _SPARE_BYTES + (_encoder_bytes(config, vision, context) if vision else 0)
         if self._buckets:  # graphs keep their activations in a pool of their own
             pool, _ = self._card.measure(partial(self._run_padding, self._inputs.padded(self._buckets[-1])))
             kept += pool + len(self._buckets) * _GRAPH_BYTES
@@ -322,13 +322,15 @@ def buckets(largest: int) -> list[int]:
     return sizes
 
 
-def _encoder_bytes(vision: Vision, step_tokens: int) -> int:
+def _encoder_bytes(config: EngineConfig, vision: Vision, context: int) -> int:
     """The largest image's stream in float32, its queries, keys, values and angles, and a step's features.
 
     Those are of whole images, and a step may hold the end of one and the start of another.
     """
-    patches = vision.max_pixels // vision.patch_size**2
-    features = step_tokens + 2 * patches // vision.merge_size**2
+    bounds = (config.mm_processor_kwargs.get("size") or {}) | config.mm_processor_kwargs
+    pixels: int = bounds.get("max_pixels") or bounds.get("longest_edge") or vision.max_pixels
+    patches = min(pixels // vision.patch_size**2, context * vision.merge_size**2)
+    features = config.max_num_batched_tokens + 2 * patches // vision.merge_size**2
     return _SLICE_BYTES + 12 * patches * vision.width + 2 * features * vision.output_width
 
 
