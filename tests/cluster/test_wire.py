@@ -30,7 +30,10 @@ JOIN = wire.Join(b"p" * 32, b"n" * 32, 1, {"Yoke's version": "1"}, OFFER)
 GREETINGS = [wire.Challenge(b"n" * 32), wire.Welcome(b"p" * 32), wire.Dismiss(Failed("No.", "node-refused"))]
 LATER = [wire.Deliver(Step(1, 2)), wire.Relay(1, 0, StepResult(1, 2, {0: 5})), wire.Launch(1, {0: None})]
 # In MessagePack: the longest list, map, string and bytes, deep nesting, and bytes that are no UTF-8.
-CLAIMS = [bytes([kind]) + b"\xff" * 4 for kind in (0xDD, 0xDF, 0xDB, 0xC6)] + [b"\x91" * 9999, b"\xa2\xff\xfe"]
+CLAIMS = [bytes([kind]) + b"\xff" * 4 for kind in (0xDD, 0xDF, 0xDB, 0xC6)] + [
+    b"\x91" * 9999,
+    b"\xa2\xff\xfe",
+]
 
 
 def mangled(rng):
@@ -135,7 +138,10 @@ def test_no_impostor_is_joined_and_its_words_stay_text(config):
             while scripts:
                 with pytest.raises((StartError, OSError)) as caught:
                     await node._join()
-                assert str(caught.value).isprintable() and len(getattr(caught.value, "__notes__", [])) in (0, 2)
+                assert str(caught.value).isprintable() and len(getattr(caught.value, "__notes__", [])) in (
+                    0,
+                    2,
+                )
 
     with little_memory():
         asyncio.run(run())

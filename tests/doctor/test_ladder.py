@@ -59,7 +59,10 @@ def test_the_ladder_goes_as_far_as_it_must(start):
     ],
 )
 def test_each_error_of_nccl_has_its_rungs(error, expected):
-    cause, taken = root_cause(f"ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\n{error}"), []
+    cause, taken = (
+        root_cause(f"ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\n{error}"),
+        [],
+    )
     while rung := next_rung(cause, taken, nccl=True):
         taken.append(rung)
     assert taken == [*expected.split(), "staged"]

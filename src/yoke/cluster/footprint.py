@@ -8,7 +8,6 @@ from yoke.quantization import PADDED_STEP, Scheme
 from yoke.shard import Plan, Shard
 
 
-
 def weight_bytes(config: EngineConfig, model: ModelConfig, plan: Plan, rank: int) -> int:
     shard = plan.shards[rank]
     sizes = Footprint(model, shard, float32=config.float32, card=plan.cards[rank] is not None)

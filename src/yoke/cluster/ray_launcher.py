@@ -69,7 +69,7 @@ async def _place_in_time(config: EngineConfig, cluster: str | None) -> "Placemen
     try:
         return await asyncio.wait_for(asyncio.wrap_future(placed), seconds)
     except (TimeoutError, asyncio.CancelledError) as error:
-        placed.add_done_callback(lambda late: late.exception() or late.result().close())
+        placed.add_done_callback(lambda late: None if late.exception() else late.result().close())
         if isinstance(error, TimeoutError):
             raise StartError(f"Ray did not start in {seconds} s.", "ray-unavailable") from None
         raise
