@@ -27,7 +27,7 @@ class Offer(msgspec.Struct, frozen=True):
     memory: int
     cores: int
     devices: int | None  # None leaves the number to the head
-    # None, if it serves on the CPU. Without a limit, the decoder makes room for any length that is claimed.
+    # None, if it serves on the CPU. It is decoded before its sender is trusted, so it has a limit.
     cards: Annotated[list[Card], msgspec.Meta(max_length=MAX_DEVICES)] = []
 
 
