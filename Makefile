@@ -7,7 +7,7 @@ TORCH ?= torch==2.13.0
 
 BIN := $(VENV)/bin
 
-.PHONY: serve test test-gpu lint format
+.PHONY: serve test soak test-gpu lint format
 
 serve: $(VENV)/.serve
 	exec $(BIN)/yoke serve "$(MODEL)" $(ARGS)
@@ -15,6 +15,10 @@ serve: $(VENV)/.serve
 test: $(VENV)/.test
 	$(BIN)/pytest -n 2 -m "not deadline" --dist loadfile
 	$(BIN)/pytest -m deadline
+
+# 20 minutes of every kind of request, while workers are killed and frozen. ARGS="--help" lists its options.
+soak: $(VENV)/.test
+	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
 
 # It installs nothing, and runs on the torch and Triton that PYTHON has. docs/cuda.md lists what it needs.
 test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))

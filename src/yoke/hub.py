@@ -3,13 +3,17 @@
 import logging
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from yoke.config import EngineConfig
 from yoke.errors import CheckpointError, StartError
 from yoke.jsonfile import read_json
 from yoke.model_config import read_model_config
+
+if TYPE_CHECKING:
+    from yoke.repository import Fetch
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +52,9 @@ def locate(config: EngineConfig, *, weights: bool = True) -> Path:
                 f"{config.model} is only a shape. Add --load-format dummy, or give the model's full hub id."
             )
         return SHAPES[config.model]
-    return _find(config.model, "config.json", lambda: _download(config, weights))
+    return _local(config.model, "config.json") or _remote(
+        config, config.model, config.revision, partial(_gather_model, config, weights), whole=weights
+    )
 
 
 def locate_tokenizer(config: EngineConfig) -> Path:
@@ -56,30 +62,9 @@ def locate_tokenizer(config: EngineConfig) -> Path:
     name = config.tokenizer
     if name is None or name == config.model:
         return locate(config, weights=False)
-    return _find(name, "tokenizer.json", lambda: _fetch(config, name, _SMALL_FILES, None))
-
-
-def _find(name: str, landmark: str, download: Callable[[], Path]) -> Path:
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        return folder.resolve()
-    if folder.exists():
-        raise StartError(f"{name} is a file. Name the folder that holds {landmark}.", "model-not-found")
-    if name.startswith((".", "/", "~")):
-        raise StartError(f"The model folder {name} does not exist.", "model-not-found")
-    reminder = threading.Timer(_REMINDER_SECONDS, logger.info, ["Still fetching %s from the hub.", name])
-    reminder.start()
-    try:
-        return download()
-    except StartError:
-        raise
-    except Exception as error:  # the hub client also lets its HTTP library's errors through
-        cause = " ".join(str(error).split())
-        raise StartError(
-            f"{name} is not a folder, and the hub did not supply it: {cause}", "model-not-found"
-        ) from None
-    finally:
-        reminder.cancel()
+    return _local(name, "tokenizer.json") or _remote(
+        config, name, None, lambda fetch: fetch(_SMALL_FILES), whole=True
+    )
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -99,27 +84,39 @@ def _listed(entry: Path) -> list[str]:
     return sorted({str(name) for name in shards.values()})
 
 
-def _download(config: EngineConfig, weights: bool) -> Path:
-    folder = _fetch(config, config.model, _SMALL_FILES, config.revision)
+def _local(name: str, landmark: str) -> Path | None:
+    """None if the name can only be a hub id."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder.resolve()
+    if folder.exists():
+        raise StartError(f"{name} is a file. Name the folder that holds {landmark}.", "model-not-found")
+    if name.startswith((".", "/", "~")):
+        raise StartError(f"The model folder {name} does not exist.", "model-not-found")
+    return None
+
+
+def _remote(
+    config: EngineConfig, name: str, revision: str | None, gather: Callable[["Fetch"], Path], *, whole: bool
+) -> Path:
+    from yoke.repository import Repository
+
+    reminder = threading.Timer(_REMINDER_SECONDS, logger.info, ["Still fetching %s from the hub.", name])
+    reminder.start()
+    try:
+        return Repository(name, revision, config.download_dir).obtain(gather, whole=whole)
+    finally:
+        reminder.cancel()
+
+
+def _gather_model(config: EngineConfig, weights: bool, fetch: "Fetch") -> Path:
+    folder = fetch(_SMALL_FILES)
     read_model_config(folder, config)  # refuse an unsupported model before its weights are downloaded
-    commit = folder.name
-    if not weights:
-        return folder
-    for entry in _WEIGHT_ENTRIES:
-        if (folder / entry).exists() or (_fetch(config, config.model, [entry], commit) / entry).exists():
-            if missing := [name for name in _listed(folder / entry) if not (folder / name).exists()]:
-                _fetch(config, config.model, missing, commit)
-            break
+    if weights:
+        for entry in _WEIGHT_ENTRIES:
+            if (fetch([entry]) / entry).exists():
+                fetch(_listed(folder / entry))
+                break
+        if missing := [path for path in weight_files(folder) if not path.exists()]:
+            raise CheckpointError(f"{missing[0]} is missing.")
     return folder
-
-
-def _fetch(config: EngineConfig, repository: str, names: list[str], revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    with disable_progress_bars() if names is _SMALL_FILES else nullcontext():
-        return Path(
-            snapshot_download(
-                repository, revision=revision, cache_dir=config.download_dir, allow_patterns=names
-            )
-        )
