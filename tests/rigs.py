@@ -110,7 +110,7 @@ def by_request(updates):
     """For each request, its tokens and all its scores."""
     outputs = {}
     for index, update in updates:
-        assert update.error is None
+        assert update.error is None, update.error
         tokens, scores = outputs.setdefault(index, ([], []))
         tokens += update.tokens
         scores += (update.prompt_scores or []) + (update.scores or [])
