@@ -3,11 +3,8 @@
 import re
 
 import pytest
-import torch
 from checkpoints import random_prompts
-from folders import SMOL
-from oracle import exact_logprobs, mean_errors
-from prose import PROSE
+from oracle import mean_errors
 from quantizers import (
     awq,
     compressed_config,
@@ -19,9 +16,9 @@ from quantizers import (
     packed_group,
     quantize_folder,
 )
-from rigs import CPU, host_rig, scored
+from ranks import Ranks
 
-from yoke import LLM, SamplingParams
+from yoke import LLM
 
 _FP8_BLOCKS = config_group(
     ["re:.*down_proj"], "float-quantized", type="float", strategy="block", block_structure=[128, 128]
@@ -67,50 +64,25 @@ def folders(checkpoint, tmp_path, case):
     return quantize_folder(checkpoint(shape), tmp_path, config, choose)
 
 
-def scores_of(rig, prompts):
-    outputs = rig.generate(scored(prompts), 6, depth=1)
-    return [(tokens, [score.logprob for score in scores]) for tokens, scores in outputs]
-
-
 @pytest.mark.parametrize("case", CASES)
-def test_one_rank(folders):
+def test_each_back_end_and_three_ranks(folders):
     quantized, exact = folders
-    prompts = [each["prompt_token_ids"] for each in random_prompts(100, 90, 80, 2)]
-    for card, tolerance in [(None, 1e-5), (CPU, 0.02)]:
-        rig = host_rig(quantized, card)
-        pairs = zip(prompts, scores_of(rig, prompts), strict=True)
-        errors = [
-            torch.tensor(got) - exact_logprobs(exact, prompt + tokens) for prompt, (tokens, got) in pairs
-        ]
-        assert torch.cat(errors).abs().mean() < tolerance
-        assert rig.unread == []
+    assert Ranks(quantized, dtype="float32").mean_error(exact) < 1e-5
+    for tp in (1, 3):
+        assert Ranks(quantized, tp).mean_error(exact) < 0.02
 
 
-@pytest.mark.parametrize("case", ["gptq-experts", "mixed"])
-def test_three_ranks(folders):
+@pytest.mark.parametrize("case", ["mixed"])
+def test_workers_in_a_pipeline(folders):
     quantized, exact = folders
-    with LLM(quantized, tensor_parallel_size=3, distributed_executor_backend="mp") as llm:
+    with LLM(quantized, pipeline_parallel_size=2, distributed_executor_backend="mp") as llm:
         assert max(mean_errors(llm, exact, random_prompts(150, 2, 37))) < 0.02
 
 
 @pytest.mark.parametrize("kind", ["int8", "fp8"])
 def test_batching_changes_no_bit(checkpoint, kind):
     prompts = [each["prompt_token_ids"] for each in random_prompts(150, 1, 37, 5)]
-    rig = host_rig(checkpoint("qwen3-moe"), CPU, quantization=kind, enable_prefix_caching=False)
-    for prompt, (tokens, together) in zip(prompts, scores_of(rig, prompts), strict=True):
-        [(_, alone)] = scores_of(rig, [prompt + tokens])
-        assert alone[: len(together)] == together
-
-
-@pytest.mark.parametrize("name", [SMOL, "gpt2"])
-def test_int8_keeps_the_perplexity_of_prose(name):
-    with LLM(name, quantization="int8") as llm:
-        outputs = llm.generate(PROSE, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
-    gaps = []
-    for output in outputs:
-        tokens = output.prompt_token_ids
-        got = [
-            entry[token].logprob for token, entry in zip(tokens[1:], output.prompt_logprobs[1:], strict=True)
-        ]
-        gaps.append(exact_logprobs(name, tokens) - torch.tensor(got))
-    assert torch.cat(gaps).mean().exp() == pytest.approx(1, abs=0.02)
+    ranks = Ranks(checkpoint("qwen3-moe"), quantization=kind, enable_prefix_caching=False)
+    for tokens, together in ranks.logprobs(prompts):
+        [(_, alone)] = ranks.logprobs([tokens], 0)
+        assert alone.equal(together)

@@ -6,7 +6,7 @@ import pytest
 from quantizers import compressed_config, config_group, packed_group
 
 from yoke.errors import StartError
-from yoke.quantization import Scheme, read_quantization
+from yoke.quantization import Scheme, patterns, read_quantization
 
 AWQ, GPTQ, FP8 = ({"quant_method": method} for method in ("awq", "gptq", "fp8"))
 W4 = packed_group(["Linear"], 4, 128)
@@ -37,7 +37,8 @@ def read(tmp_path):
         (GPTQ | {"is_marlin_format": True}, "is_marlin_format"),
         (GPTQ | {"pack_dtype": "int16"}, "pack_dtype = int16"),
         (GPTQ | {"dynamic": {"+:.*mlp": {"bits": 3}}}, "bits = 3"),
-        (GPTQ | {"dynamic": {"-:(": {}}}, "unterminated"),
+        (GPTQ | {"dynamic": {"-:(": {}}}, r"pattern '\(' .* missing \)"),
+        (GPTQ | {"dynamic": {"-:(x{9999}){9999}": {}}}, "repeats too often"),
         (FP8 | {"fmt": "e5m2"}, "fmt = e5m2"),
         (FP8 | {"weight_block_size": [128]}, "weight_block_size"),
         (compressed_config(config_group(["Linear"], "nvfp4-pack-quantized", num_bits=4)), "nvfp4"),
@@ -51,6 +52,17 @@ def test_what_cannot_be_run_is_refused_by_name(read, config, message):
     with pytest.raises(StartError, match=message) as caught:
         read(config)
     assert caught.value.cause == "model-unsupported"
+
+
+def test_a_pattern_that_would_never_finish_is_refused(read, monkeypatch):
+    monkeypatch.setattr(patterns, "_SECONDS", 0.05)
+    with pytest.raises(StartError, match="takes too long"):
+        read(compressed_config(W4, ignore=[r"re:((.*)*)*\2\1\d\d"])).expected(f"{BLOCK}.self_attn.q_proj" * 2)
+
+
+def test_the_file_of_an_export_to_onnx_is_not_gptqs(tmp_path):
+    (tmp_path / "quantize_config.json").write_text(json.dumps({"per_channel": True, "reduce_range": True}))
+    assert read_quantization({}, tmp_path, None) is None
 
 
 def test_the_flag_must_agree_with_the_checkpoint(read):

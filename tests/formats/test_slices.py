@@ -31,6 +31,7 @@ FP8_GROUP = config_group(["b.k"], "float-quantized", type="float", strategy="ten
 # A config, the quantizers of b.q and b.k, and the kind of the two fused.
 CASES = {
     "awq": ({"quant_method": "awq", "group_size": 64}, awq(64), awq(64), "int4"),
+    "awq-row": ({"quant_method": "awq", "group_size": -1}, awq(-1), awq(-1), "int4"),
     "gptq-row": (gptq_config(8, -1), gptq(8, -1), gptq(8, -1), "int8"),
     "act-order": (gptq_config(4, 128, True), gptq(4, 128, True), gptq(4, 128, True), "int4"),
     "odd-groups": (gptq_config(4, 40), gptq(4, 40), gptq(4, 40), "int4"),
@@ -130,7 +131,7 @@ def test_aligned_cuts_need_no_padding_and_act_order_needs_little(stored):
     assert (aligned.group, aligned.order) == (128, None)
     assert read(context, ["b"], shape=shape).codes.shape == shape
     halved = read(context, ["b"], columns=Span(0, 4096), shape=shape)
-    assert halved.group >= 64 and halved.codes.shape[1] < 1.3 * 4096
+    assert halved.group % 32 == 0 and halved.codes.shape[1] <= 1.5 * 4096
 
 
 @pytest.mark.parametrize(

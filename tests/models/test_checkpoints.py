@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 from checkpoints import SHAPES, random_prompts, save
-from oracle import mean_errors
+from ranks import Ranks
 
 from yoke import LLM, SamplingParams
 from yoke.errors import EngineError, StartError
@@ -27,8 +27,7 @@ def rewrite(folder, change):
 
 
 def agrees(folder, oracle=None):
-    with LLM(folder) as llm:
-        return max(mean_errors(llm, oracle or folder, random_prompts(40))) < 0.015
+    return Ranks(folder).mean_error(oracle or folder, [40]) < 0.015
 
 
 def test_shards_are_read_by_their_index(tmp_path):
@@ -55,8 +54,23 @@ def test_a_bin_file_runs_no_code(folder):
     torch.save({"model.norm.weight": Payload()}, folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
     with pytest.raises(StartError, match=r"pytorch_model\.bin"):
-        LLM(folder)
+        Ranks(folder)
     assert not (folder / "ran").exists()
+
+
+@pytest.mark.parametrize("content", [[torch.ones(1)], {"state": {}}, {"x": torch.ones(1, device="meta")}])
+def test_a_bin_file_of_other_things_is_named(folder, content):
+    torch.save(content, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(StartError, match=r"pytorch_model\.bin must hold only dense tensors"):
+        Ranks(folder)
+
+
+def test_a_tied_matrix_may_be_stored_as_the_head(folder, checkpoint):
+    rewrite(
+        folder, lambda tensors: tensors.update({"lm_head.weight": tensors.pop("model.embed_tokens.weight")})
+    )
+    assert agrees(folder, checkpoint("qwen2-16"))
 
 
 def test_a_stored_head_outranks_a_tied_config(folder):
@@ -68,27 +82,30 @@ def test_a_stored_head_outranks_a_tied_config(folder):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("start", "change", "message"),
     [
         (
+            Ranks,
             lambda tensors: tensors.pop("model.layers.1.self_attn.k_proj.bias"),
             "lacks .*1.self_attn.k_proj.bias",
         ),
         (
+            LLM,
             lambda tensors: tensors.update({"model.q_norm.weight": torch.ones(3)}),
             "not use: model.q_norm.weight",
         ),
         (
+            LLM,
             lambda tensors: tensors.update({"model.norm.weight": torch.ones(3)}),
             r"model.norm.weight .*\[3\].*\[112\]",
         ),
     ],
     ids=["missing", "unexpected", "misshapen"],
 )
-def test_a_wrong_tensor_stops_the_load_by_name(folder, change, message):
+def test_a_wrong_tensor_stops_the_load_by_name(folder, start, change, message):
     rewrite(folder, change)
     with pytest.raises(StartError, match=message):
-        LLM(folder)
+        start(folder)
 
 
 def test_a_truncated_file_is_named(folder):

@@ -129,10 +129,25 @@ def test_yarn_turns_as_in_transformers(tmp_path, options):
         (LLAMA | {"rope_scaling": LINEAR}, 8 * 2048),
         (LLAMA | {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, 2048),
         (GEMMA, 131072),
+        (QWEN2 | {"max_position_embeddings": 10**6, "dual_chunk_attention_config": {"chunk_size": 900}}, 900),
+        (LLAMA | {"max_position_embeddings": 2**40}, 2**24),
     ],
 )
 def test_scaling_sets_the_context(tmp_path, raw, positions):
     assert read(tmp_path, raw).max_positions == positions
+
+
+@pytest.mark.parametrize(
+    ("raw", "harmless"),
+    [
+        (LLAMA, {"sliding_window": 100, "layer_types": ["sliding_attention"] * 2}),
+        (LLAMA | {"rope_scaling": YARN}, {"rope_scaling": YARN | {"finetuned": True}}),
+        (QWEN2 | {"num_attention_heads": 8}, {"num_key_value_heads": 8, "sliding_window": "unused"}),
+        (GEMMA, {"text_config": GEMMA["text_config"] | {"hidden_act": "gelu"}}),
+    ],
+)
+def test_options_that_transformers_ignores_too(tmp_path, raw, harmless):
+    assert read(tmp_path, raw | harmless) == read(tmp_path, raw)
 
 
 def test_a_longer_context_can_be_allowed_only_with_rope(tmp_path):
@@ -204,6 +219,12 @@ def test_the_limits_of_an_image_come_from_the_processor(tmp_path, name, content)
     assert (vision.min_pixels, vision.max_pixels) == (800, 9000)
 
 
+def test_a_file_that_is_nested_too_deeply_is_named(tmp_path):
+    (tmp_path / "config.json").write_text("[" * 10**6)
+    with pytest.raises(StartError, match=r"config\.json is not valid JSON"):
+        read_model_config(tmp_path, EngineConfig())
+
+
 def test_a_bom_and_crlf_change_nothing(tmp_path):
     clean = read(tmp_path, LLAMA)
     (tmp_path / "config.json").write_text(json.dumps(LLAMA, indent=2), encoding="utf-8-sig", newline="\r\n")
@@ -218,17 +239,19 @@ def test_a_bom_and_crlf_change_nothing(tmp_path):
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_scaling": {"rope_type": "linear"}}, "lacks 'factor'"),
-        ({"rope_scaling": "yarn"}, "rope_scaling must be an object"),
+        ({"rope_scaling": "yarn"}, "rope_scaling = 'yarn'"),
+        ({"rope_scaling": YARN | {"factor": float("inf")}}, "factor = inf"),
+        ({"rope_theta": 1}, "rope_theta = 1"),
         ({"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"sliding_window": 100}, "sliding_window"),
-        ({"use_sliding_window": True, "sliding_window": 100}, "sliding_window"),
+        ({"use_sliding_window": True, "sliding_window": 100}, "use_sliding_window"),
         ({"hidden_act": "relu2"}, "relu2"),
         ({"head_dim": 512}, "head size is 512"),
         ({"num_key_value_heads": 5}, "5 KV heads"),
-        ({"num_hidden_layers": -1}, "layers"),
+        ({"num_hidden_layers": 10**12}, "num_hidden_layers = 1000000000000 .* <= 1024"),
+        ({"num_attention_heads": 0}, "num_attention_heads = 0"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps = nan"),
         ({"hidden_size": None}, "lacks 'hidden_size'"),
-        (QWEN2 | {"dual_chunk_attention_config": {"chunk_size": 9}}, "dual_chunk_attention_config"),
         (QWEN3 | {"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         (QWEN3 | {"layer_types": ["full_attention"]}, "1 entries for 2 layers"),
         (QWEN3 | {"layer_types": ["sliding_attention"] * 2}, "no sliding_window"),

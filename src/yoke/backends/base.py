@@ -114,12 +114,12 @@ class Backend(ABC):
     def matrix(self, weight: Weight, bias: torch.Tensor | None = None, *, gated: bool = False) -> Matrix:
         """`weight` is [outputs, inputs]. If `gated`, its first half is the gates of its second half."""
 
+    @abstractmethod
     def experts(self, routing: Routing, weights: Iterable[tuple[Weight, Weight]]) -> Experts:
         """For each held expert, a gated matrix and the one that follows it. They are read one at a time.
 
         All the first matrices have one shape and format, and so have all the second.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def vector(self, values: torch.Tensor) -> Vector:
@@ -149,15 +149,15 @@ class Backend(ABC):
     def add_linear(self, residual: Rows, x: Rows, matrix: Matrix) -> Rows:
         """The residual stream plus the product. The old stream must not be used again."""
 
+    @abstractmethod
     def add_normed(self, residual: Rows, x: Rows, matrix: Matrix, weight: Vector, eps: float) -> Rows:
         """As `add_linear`, with an RMS norm of the product, once the ranks have summed it."""
-        raise NotImplementedError
 
+    @abstractmethod
     def add_experts(
         self, residual: Rows, x: Rows, router: Matrix, experts: Experts, activation: Activation
     ) -> Rows:
         """As `add_linear`, of the weighted sum of each token's experts. `router` is whole on every rank."""
-        raise NotImplementedError
 
     @abstractmethod
     def attention(
@@ -185,9 +185,9 @@ class Backend(ABC):
     device = torch.device("cpu")
     dtype = torch.float32  # of the tensors that `multiply` takes and returns
 
+    @abstractmethod
     def multiply(self, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
         """x [rows, inputs] times a matrix that is not gated, at once and on this rank alone."""
-        raise NotImplementedError
 
     # Running.
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-import pickle
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -35,7 +34,7 @@ _DTYPES = {
 # Activations and the KV cache keep their precision, so what would quantize them is not needed.
 _ACTIVATION_SCALES = (
     *(f".{of}_{what}" for of in ("input", "output", "q", "k", "v") for what in ("scale", "zero_point")),
-    *(".kv_scale", ".prob_scale", ".input_scale_ub", "activation_scale"),
+    *(".kv_scale", ".prob_scale", ".input_scale_ub", ".act_scale", "activation_scale"),
 )
 _SHIFT = 8
 
@@ -161,14 +160,23 @@ def _list_pickled(path: Path) -> dict[str, Entry]:
     def tensor(name: str) -> Tensor:
         return load()[name].detach()
 
+    tensors = load()
+    if not isinstance(tensors, dict) or not all(map(_is_weight, tensors, tensors.values())):
+        raise CheckpointError(f"{path} must hold only dense tensors, by their names.")
     return {
-        name: Entry(tuple(each.shape), each.dtype, partial(tensor, name)) for name, each in load().items()
+        name: Entry(tuple(each.shape), each.dtype, partial(tensor, name)) for name, each in tensors.items()
     }
+
+
+def _is_weight(name: object, value: object) -> bool:
+    return (
+        isinstance(name, str) and isinstance(value, Tensor) and value.layout == torch.strided and value.is_cpu
+    )
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, RuntimeError, pickle.UnpicklingError, safetensors.SafetensorError) as error:
+    except Exception as error:  # a damaged pickle raises errors of nearly any type
         raise CheckpointError.unreadable(path, error) from None

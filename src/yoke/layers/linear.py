@@ -70,7 +70,10 @@ def read_weight(context: Context, inputs: Axis, parts: Parts) -> tuple[Weight, t
         if projection.bias and inputs.held and inputs.held.start == 0:
             source = _source(context, inputs, projection, outputs)
             biases.append(source.read("bias", (source.outputs,))[cut(source.held_outputs)])
-    return join(opened, form_of(opened)), torch.cat(biases) if biases else None
+    form = form_of(opened)
+    if form and form.has_order and parts[0][0].table:
+        form = None  # a row is looked up as it lies
+    return join(opened, form), torch.cat(biases) if biases else None
 
 
 def read_alike(context: Context, inputs: Axis, weights: Sequence[Parts]) -> Iterator[Weight]:

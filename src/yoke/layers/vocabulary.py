@@ -17,6 +17,11 @@ class Vocabulary:
     ) -> None:
         self._context, self._scale = context, scale
         self._embedding_name, self._head_name, self._positions_name = embedding, head, positions
+        # Some writers keep a tied matrix under the head's name alone.
+        checkpoint = context.checkpoint
+        stored = f"{embedding}.weight" in checkpoint or checkpoint.quantized(embedding)
+        if context.config.tied_embeddings and not stored and f"{head}.weight" in checkpoint:
+            self._embedding_name = head
 
     def load_embedding(self) -> None:
         context, name = self._context, self._positions_name
@@ -50,6 +55,8 @@ class Vocabulary:
     def _is_tied(self) -> bool:
         """As in transformers, a stored head that differs from the embedding outranks the config."""
         config, checkpoint = self._context.config, self._context.checkpoint
+        if self._head_name == self._embedding_name:
+            return True
         if not config.tied_embeddings or checkpoint.quantized(self._head_name):
             return False
         if f"{self._head_name}.weight" not in checkpoint:

@@ -2,20 +2,21 @@
 
 from collections.abc import Callable
 
-from yoke.model_config.options import Json, Options
+from yoke.jsonfile import Json
+from yoke.model_config.options import TextOptions
 from yoke.model_config.rope import FULL, SLIDING, context_length, read_rope
+from yoke.model_config.shape import ACTIVATIONS
 
-_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 _NO_BIASES = {"qkv_bias": False, "output_bias": False, "mlp_bias": False}
 
 
-def _activation(name: str) -> str:
-    if name not in _ACTIVATIONS:
-        raise ValueError(f"the activation {name!r} is not supported.")
-    return _ACTIVATIONS[name]
+def _activation(options: TextOptions, key: str, default: str) -> str:
+    if (name := options.get(key, default)) not in ACTIVATIONS:
+        raise ValueError(f"{key} = {name} is not supported.")
+    return ACTIVATIONS[name]
 
 
-def _decoder(options: Options, **rope_defaults: object) -> Json:
+def _decoder(options: TextOptions, **rope_defaults: object) -> Json:
     """What the descendants of Llama share."""
     heads, defaults = options["num_attention_heads"], {"rope_theta": 1e4} | rope_defaults
     rope = read_rope(options, FULL, defaults)
@@ -30,7 +31,7 @@ def _decoder(options: Options, **rope_defaults: object) -> Json:
         "head_size": options.get("head_dim", options["hidden_size"] // heads),
         "mlp_width": options["intermediate_size"],
         "norm_eps": options.get("rms_norm_eps", 1e-6),
-        "activation": _activation(options.get("hidden_act", "silu")),
+        "activation": _activation(options, "hidden_act", "silu"),
         "gated_mlp": True,
         "tied_embeddings": options.get("tie_word_embeddings", False),
         "qkv_bias": options.get("attention_bias", False),
@@ -41,7 +42,7 @@ def _decoder(options: Options, **rope_defaults: object) -> Json:
     }
 
 
-def _windows(options: Options, window: int | None, has_window: Callable[[int], bool]) -> Json:
+def _windows(options: TextOptions, window: int | None, has_window: Callable[[int], bool]) -> Json:
     """`has_window` is the family's rule for a file that lists no `layer_types`."""
     layers = range(options["num_hidden_layers"])
     types = options.get("layer_types") or [SLIDING if window and has_window(i) else FULL for i in layers]
@@ -57,52 +58,51 @@ def _windows(options: Options, window: int | None, has_window: Callable[[int], b
     return {"window": window, "windowed_layers": windowed}
 
 
-def _qwen_windows(options: Options, first: int) -> Json:
+def _qwen_windows(options: TextOptions, first: int) -> Json:
     options.default(sliding_window=4096)
     window = options.get("sliding_window") if options.get("use_sliding_window") else None
     return _windows(options, window, lambda index: index >= first)
 
 
-def _llama(options: Options) -> Json:
+def _llama(options: TextOptions) -> Json:
+    """As in transformers, a `sliding_window` that a conversion from Mistral left behind has no effect."""
     options.default(max_position_embeddings=2048)
-    fields = _decoder(options) | _windows(options, None, lambda index: False)
-    if options.get("sliding_window", fields["max_positions"]) < fields["max_positions"]:
-        raise ValueError("sliding_window is not supported for Llama. Mistral is the model_type that has it.")
-    return fields | {"mlp_bias": options.get("mlp_bias", False)}
+    if options.get("use_sliding_window"):
+        raise ValueError("use_sliding_window is not supported for Llama.")
+    return _decoder(options) | {"mlp_bias": options.get("mlp_bias", False), "windowed_rope": None}
 
 
-def _mistral(options: Options) -> Json:
+def _mistral(options: TextOptions) -> Json:
     options.default(max_position_embeddings=131072, num_key_value_heads=8, sliding_window=4096)
     return (
         _decoder(options) | _NO_BIASES | _windows(options, options.get("sliding_window"), lambda index: True)
     )
 
 
-def _qwen2(options: Options, **rope_defaults: object) -> Json:
-    options.default(max_position_embeddings=32768, num_key_value_heads=32)
+def _qwen2(options: TextOptions, **rope_defaults: object) -> Json:
+    options.default(max_position_embeddings=32768)
     windows = _qwen_windows(options, options.get("max_window_layers", 28))
     return _decoder(options, **rope_defaults) | _NO_BIASES | {"qkv_bias": True} | windows
 
 
-def _qwen2_vl(options: Options) -> Json:
+def _qwen2_vl(options: TextOptions) -> Json:
     options.default(vocab_size=152064, hidden_size=8192, intermediate_size=29568, num_hidden_layers=80)
     options.default(num_attention_heads=64, num_key_value_heads=8, rms_norm_eps=1e-5, max_window_layers=80)
     return _qwen2(options, rope_theta=1e6, mrope_section=[16, 24, 24]) | {"family": "qwen2_vl"}
 
 
-def _qwen3(options: Options) -> Json:
+def _qwen3(options: TextOptions) -> Json:
     options.default(max_position_embeddings=32768, num_key_value_heads=32, head_dim=128)
     windows = _qwen_windows(options, options.get("max_window_layers", 28))
     return _decoder(options) | {"head_norms": True} | windows
 
 
-def _qwen3_moe(options: Options) -> Json:
+def _qwen3_moe(options: TextOptions) -> Json:
     options.default(max_position_embeddings=32768, num_key_value_heads=4)
     # transformers reads either name, and now writes the second.
-    experts = options.overrides.get(
-        "num_experts", options.get("num_local_experts", options.get("num_experts", 128))
-    )
-    step, dense = options.get("decoder_sparse_step", 1), options.get("mlp_only_layers", [])
+    stored = options.get("num_local_experts", options.get("num_experts", 128))
+    experts = options.overrides.get("num_experts", stored)
+    step, dense = options.get("decoder_sparse_step", 1), set(options.get("mlp_only_layers", []))
     sparse = [i for i in range(options["num_hidden_layers"]) if (i + 1) % step == 0 and i not in dense]
     moe = {
         "experts": experts,
@@ -115,16 +115,16 @@ def _qwen3_moe(options: Options) -> Json:
     return _decoder(options) | own | _qwen_windows(options, 0)
 
 
-def _gemma3(options: Options) -> Json:
+def _gemma3(options: TextOptions) -> Json:
     # The published files leave out whatever is at its default.
     options.default(vocab_size=262208, hidden_size=2304, intermediate_size=9216, num_hidden_layers=26)
     options.default(num_attention_heads=8, num_key_value_heads=4, head_dim=256, sliding_window=4096)
     options.default(max_position_embeddings=131072, tie_word_embeddings=True)
-    period = options.get("sliding_window_pattern", 6)
+    options.values.pop("hidden_act", None)  # it has `hidden_activation` instead
     fields = _decoder(options, rope_theta=1e6)
     fields |= {
         "family": "gemma3",
-        "activation": _activation(options.get("hidden_activation", "gelu_pytorch_tanh")),
+        "activation": _activation(options, "hidden_activation", "gelu_pytorch_tanh"),
         "head_norms": True,
         "attention_scale": options.get("query_pre_attn_scalar", 256) ** -0.5,
         "windowed_rope": read_rope(options, SLIDING, {"rope_theta": 1e4}, local=True),
@@ -132,10 +132,13 @@ def _gemma3(options: Options) -> Json:
     }
     if fields["rope"]["rope_type"] == "linear":  # its files count the stretch already
         fields["max_positions"] = options["max_position_embeddings"]
-    return fields | _windows(options, options.get("sliding_window"), lambda index: (index + 1) % period != 0)
+    window, period = options.get("sliding_window"), options.get("sliding_window_pattern", 6)
+    return fields | _windows(options, window, lambda index: (index + 1) % period != 0)
 
 
-def _gpt2(options: Options) -> Json:
+def _gpt2(options: TextOptions) -> Json:
+    if options["n_embd"] % options["n_head"]:
+        raise ValueError(f"n_head = {options['n_head']} does not divide n_embd = {options['n_embd']}.")
     return {
         "family": "gpt2",
         "vocab_size": options["vocab_size"],
@@ -147,7 +150,7 @@ def _gpt2(options: Options) -> Json:
         "head_size": options["n_embd"] // options["n_head"],
         "mlp_width": options.get("n_inner", 4 * options["n_embd"]),
         "norm_eps": options.get("layer_norm_epsilon", 1e-5),
-        "activation": _activation(options.get("activation_function", "gelu_new")),
+        "activation": _activation(options, "activation_function", "gelu_new"),
         "gated_mlp": False,
         "tied_embeddings": options.get("tie_word_embeddings", True),
         "qkv_bias": True,
@@ -156,7 +159,7 @@ def _gpt2(options: Options) -> Json:
     }
 
 
-FAMILIES: dict[str, Callable[[Options], Json]] = {
+FAMILIES: dict[str, Callable[[TextOptions], Json]] = {
     "gemma3": _gemma3,
     "gemma3_text": _gemma3,
     "gpt2": _gpt2,

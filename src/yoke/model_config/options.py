@@ -1,8 +1,9 @@
-"""The language model's options, from a file of any layout and from --hf-overrides."""
+"""A checkpoint's options, from a file of any layout and from --hf-overrides."""
 
 from typing import Any
 
-Json = dict[str, Any]
+from yoke.jsonfile import Json, typed
+from yoke.model_config.kinds import KINDS
 
 # Older files give a rule for the layers that have a window, and newer ones list them in `layer_types`.
 _WINDOW_RULES = {"use_sliding_window", "max_window_layers", "sliding_window_pattern"}
@@ -18,31 +19,38 @@ def overridden(base: Json, changes: Json) -> Json:
 
 
 class Options:
-    """A model with an encoder may keep these in `text_config`. An override counts there or at the top.
+    """As in transformers, an absent key takes the family's default, and null stands for no value."""
 
-    As in transformers, an absent key takes the family's default, and null stands for no value.
-    """
-
-    def __init__(self, file: Json, overrides: Json) -> None:
-        self.file: Json = file.get("text_config") or file
-        self.overrides: Json = overrides | (overrides.get("text_config") or {})
-        self._values = self.file | self.overrides
-        if _WINDOW_RULES & self.overrides.keys() and "layer_types" not in self.overrides:
-            self._values.pop("layer_types", None)
-        # Versions of transformers keep this at different levels, and may write a default in the other.
-        if file.get("tie_word_embeddings") and "tie_word_embeddings" not in self.overrides:
-            self._values["tie_word_embeddings"] = True
-        elif "tie_word_embeddings" in file:
-            self._values.setdefault("tie_word_embeddings", file["tie_word_embeddings"])
+    def __init__(self, values: Json) -> None:
+        self.values = values
 
     def default(self, **defaults: Any) -> None:
-        self._values = defaults | self._values
+        self.values = defaults | self.values
 
     def get(self, key: str, otherwise: Any = None) -> Any:
-        value = self._values.get(key)
-        return otherwise if value is None else value
+        return typed(self.values, key, KINDS.get(key, Any), otherwise)
 
     def __getitem__(self, key: str) -> Any:
         if (value := self.get(key)) is None:
             raise KeyError(key)
         return value
+
+    def under(self, key: str) -> "Options":
+        return Options(self.get(key, {}))
+
+
+class TextOptions(Options):
+    """The language model's. With an encoder they may lie in `text_config`; an override counts there too."""
+
+    def __init__(self, file: Json, overrides: Json) -> None:
+        self.file = Options(Options(file).get("text_config") or file)
+        self.overrides = Options(overrides | Options(overrides).get("text_config", {}))
+        changed = self.overrides.values
+        super().__init__(self.file.values | changed)
+        if _WINDOW_RULES & changed.keys() and "layer_types" not in changed:
+            self.values.pop("layer_types", None)
+        # Versions of transformers keep this at different levels, and may write a default in the other.
+        if file.get("tie_word_embeddings") and "tie_word_embeddings" not in changed:
+            self.values["tie_word_embeddings"] = file["tie_word_embeddings"]
+        elif "tie_word_embeddings" in file:
+            self.values.setdefault("tie_word_embeddings", file["tie_word_embeddings"])

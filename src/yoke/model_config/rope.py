@@ -7,7 +7,8 @@ object for each type of layer. An override may be in either layout, whichever th
 import math
 from collections.abc import Iterator
 
-from yoke.model_config.options import Json, Options
+from yoke.jsonfile import Json, present
+from yoke.model_config.options import Options, TextOptions
 from yoke.model_config.shape import Rope
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -16,10 +17,11 @@ _LAYOUTS = ("rope_parameters", "rope_scaling")
 _UNSCALED = ("rope_theta", "mrope_section")  # what outlasts a change of the type of scaling
 _NEEDED = {"default": [], "linear": ["factor"], "llama3": ["factor"], "yarn": []}
 _YARN_SCALES = ("mscale", "mscale_all_dim", "attn_factor")
+_REMARKS = ("finetuned", "max_position_embeddings")  # which change no angle
 _NEUTRAL = {"partial_rotary_factor": 1, "extrapolation_factor": 1, "mrope_interleaved": False}
 
 
-def read_rope(options: Options, layer_type: str, defaults: Json, *, local: bool = False) -> Json:
+def read_rope(options: TextOptions, layer_type: str, defaults: Json, *, local: bool = False) -> Json:
     """The fields of a `Rope`. A `local` one has a theta of its own, and takes no scaling meant for all."""
     rope = {"rope_type": "default"} | defaults
     for change in _changes(options, layer_type, local):
@@ -31,7 +33,7 @@ def read_rope(options: Options, layer_type: str, defaults: Json, *, local: bool 
     for key in _NEEDED[rope["rope_type"]]:
         if key not in rope:
             raise KeyError(key)
-    for key in sorted(rope.keys() - {*Rope.__struct_fields__, *_YARN_SCALES}):
+    for key in sorted(rope.keys() - {*Rope.__struct_fields__, *_YARN_SCALES, *_REMARKS}):
         if rope[key] != _NEUTRAL.get(key):
             raise ValueError(f"RoPE's {key} = {rope[key]} is not supported.")
     positions, key = options["max_position_embeddings"], "original_max_position_embeddings"
@@ -43,37 +45,39 @@ def read_rope(options: Options, layer_type: str, defaults: Json, *, local: bool 
     return rope
 
 
-def context_length(options: Options, rope: Json) -> int:
+def context_length(options: TextOptions, rope: Json) -> int:
     """As in vLLM, linear scaling and YaRN lengthen the context, and llama3's is in the file already."""
     positions: int = options["max_position_embeddings"]
     if rope["rope_type"] == "linear":
-        return int(positions * float(rope["factor"]))
-    if rope["rope_type"] == "yarn":
-        return max(positions, int(rope["original_max_position_embeddings"] * float(rope["factor"])))
+        positions = max(positions, int(positions * rope["factor"]))
+    elif rope["rope_type"] == "yarn":
+        positions = max(positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
+    # Within its first chunk, dual-chunk attention is the ordinary kind.
+    if chunks := options.get("dual_chunk_attention_config"):
+        positions = min(positions, Options(chunks)["chunk_size"])
     return positions
 
 
-def _changes(options: Options, layer_type: str, local: bool) -> Iterator[Json]:
+def _changes(options: TextOptions, layer_type: str, local: bool) -> Iterator[Json]:
     """What the file and the overrides say of this type of layer, from the lowest rank to the highest."""
     for source in (options.file, options.overrides):
         if (theta := source.get("rope_local_base_freq" if local else "rope_theta")) is not None:
             yield {"rope_theta": theta}
         for key in _LAYOUTS:
-            given = source.get(key)
-            if given is None:
-                if source is options.overrides and key in source and not any(map(source.get, _LAYOUTS)):
+            given = source.under(key)
+            if source.get(key) is None:
+                removed = source is options.overrides and key in source.values
+                if removed and not any(map(source.get, _LAYOUTS)):
                     yield {"rope_type": "default"}
-            elif not isinstance(given, dict):
-                raise ValueError(f"{key} must be an object, not {given!r}.")
-            elif given.keys() & {FULL, SLIDING}:
-                yield _spelled(given.get(layer_type) or {})
+            elif given.values.keys() & {FULL, SLIDING}:
+                yield _spelled(given.under(layer_type))
             elif not local:
                 yield _spelled(given)
 
 
-def _spelled(given: Json) -> Json:
+def _spelled(given: Options) -> Json:
     """In today's words: `type` is now `rope_type`, and M-RoPE is no type."""
-    change = {key: value for key, value in given.items() if value is not None}
+    change = {key: given[key] for key in present(given.values)}
     if kind := change.get("rope_type", change.pop("type", None)):
         change["rope_type"] = "default" if kind == "mrope" else kind
     return change

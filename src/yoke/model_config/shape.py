@@ -10,6 +10,9 @@ Count = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 Activation = Literal["silu", "gelu_tanh"]
 
+# By transformers' names.
+ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
+
 
 class Rope(msgspec.Struct, frozen=True):
     """Rotary position embedding, under the checkpoint's names."""
@@ -28,7 +31,7 @@ class Rope(msgspec.Struct, frozen=True):
     attention_factor: Positive = 1.0
     # M-RoPE: how many frequencies turn by a token's time, by its height and by its width.
     # Without `vision` it has no effect, as all three are the token's position.
-    mrope_section: tuple[Annotated[int, msgspec.Meta(ge=0)], ...] = ()
+    mrope_section: tuple[int, ...] = ()
 
 
 class Moe(msgspec.Struct, frozen=True):
@@ -61,7 +64,7 @@ class Vision(msgspec.Struct, frozen=True):
     video_token: int
     min_pixels: Count  # of a resized image
     max_pixels: Count
-    resample: Annotated[int, msgspec.Meta(ge=0, le=5)]  # Pillow's filter
+    resample: int  # Pillow's filter
     # The encoder reads (byte * rescale - mean) / std.
     rescale: Positive
     mean: tuple[float, float, float]

@@ -32,7 +32,7 @@ class Block:
 def blueprint(context: Context) -> Blueprint:
     context.checkpoint.ignore(".attn.bias", ".attn.masked_bias")
     # The original checkpoints have no prefix; those that transformers saves have one.
-    root = "" if "wte.weight" in context.checkpoint else "transformer."
+    root = "" if "ln_f.weight" in context.checkpoint else "transformer."
     return Blueprint(
         Vocabulary(context, embedding=f"{root}wte", head="lm_head", positions=f"{root}wpe"),
         block=lambda index: Block(context, f"{root}h.{index}", index),

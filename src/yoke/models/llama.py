@@ -68,7 +68,7 @@ class Block:
 
 
 def blueprint(context: Context, root: str = "model") -> Blueprint:
-    context.checkpoint.ignore(".rotary_emb.inv_freq")
+    context.checkpoint.ignore(".rotary_emb.inv_freq", ".rotary_emb.cos_cached", ".rotary_emb.sin_cached")
     return Blueprint(
         Vocabulary(context, embedding=f"{root}.embed_tokens", head="lm_head"),
         block=lambda index: Block(context, f"{root}.layers.{index}", index),

@@ -1,28 +1,28 @@
-"""The `quantization_config` of compressed-tensors. What cannot be run raises ValueError."""
+"""The `quantization_config` of compressed-tensors."""
 
-from typing import Any
-
-from yoke.quantization.methods import Options, block_size, group_size, integers, refuse, require
-from yoke.quantization.scheme import Kind, Quantization, Scheme, any_of
+from yoke.jsonfile import Json, present, typed
+from yoke.quantization.options import block_size, group_size, integers, names, refuse, require
+from yoke.quantization.patterns import any_of
+from yoke.quantization.scheme import Kind, Quantization, Scheme
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 
 
-def compressed_tensors(options: Options) -> Quantization:
+def compressed_tensors(options: Json) -> Quantization:
     """A target is a module's name, a pattern after "re:" or a class, and they rank in that order."""
     refuse(options, "transform_config")
     # Sparse weights that are stored whole are like any others.
-    if (sparsity := options.get("sparsity_config", {}).get("format", "dense")) != "dense":
+    if (sparsity := typed(options, "sparsity_config", Json, {}).get("format", "dense")) != "dense":
         raise ValueError(f"sparsity_config with format = {sparsity} is not supported.")
     groups = [
-        (group["targets"], _scheme(present(group["weights"]), {"format": options["format"]} | present(group)))
-        for group in options.get("config_groups", {}).values()
-        if group.get("weights")  # the others quantize only activations
+        (names(group, "targets"), _scheme(present(weights), options | present(group)))
+        for group in typed(options, "config_groups", dict[str, Json], {}).values()
+        if (weights := typed(group, "weights", Json))  # the others quantize only activations
     ]
     schemes = {target: scheme for targets, scheme in groups for target in targets}
     named = [(f"{any_of(targets)}$", scheme) for targets, scheme in reversed(groups)]
     patterns = [(target[3:], schemes[target]) for target in sorted(schemes) if target.startswith("re:")]
-    ignore = options.get("ignore", [])
+    ignore = names(options, "ignore")
     return Quantization(
         "compressed-tensors",
         schemes.get("Linear"),
@@ -32,12 +32,8 @@ def compressed_tensors(options: Options) -> Quantization:
     )
 
 
-def present(options: dict[str, Any]) -> Options:
-    return {key: value for key, value in options.items() if value is not None}
-
-
-def _scheme(weights: Options, group: Options) -> Scheme:
-    packed = require(group, "format", *_FORMATS) == "pack-quantized"
+def _scheme(weights: Json, group: Json) -> Scheme:
+    packed = require({"format": group["format"]}, "format", *_FORMATS) == "pack-quantized"
     strategy = require(weights, "strategy", "tensor", "channel", "group", "block")
     refuse(weights, "dynamic")
     if require(weights, "type", *(("int",) if packed else ("int", "float"))) == "float":
@@ -46,7 +42,7 @@ def _scheme(weights: Options, group: Options) -> Scheme:
         kind: Kind = "fp8"
     else:
         kind = integers(weights, "num_bits", 8)
-    rows, size = 1, group_size(weights.get("group_size"))
+    rows, size = 1, group_size(weights, "group_size", None)
     if strategy == "block":
         rows, size = block_size(weights, "block_structure")
     return Scheme(
@@ -54,6 +50,6 @@ def _scheme(weights: Options, group: Options) -> Scheme:
         "int8" if kind == "int4" and not packed else kind,  # each code has a signed byte to itself
         size,
         rows,
-        symmetric=weights.get("symmetric", True),
+        symmetric=typed(weights, "symmetric", bool, True),
         act_order=weights.get("actorder") in (True, "group", "dynamic"),
     )

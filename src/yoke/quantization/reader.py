@@ -1,16 +1,13 @@
 """Finds a checkpoint's method of quantization, and squares it with --quantization."""
 
-import re
 from pathlib import Path
-from typing import Any
-
-import msgspec
 
 from yoke.errors import StartError
-from yoke.jsonfile import read_json
-from yoke.quantization.compressed import compressed_tensors, present
-from yoke.quantization.methods import Options, awq, fp8, gptq
-from yoke.quantization.scheme import HEAD, Kind, Quantization, Scheme
+from yoke.jsonfile import Json, present, read_json, typed
+from yoke.quantization.compressed import compressed_tensors
+from yoke.quantization.methods import awq, fp8, gptq
+from yoke.quantization.patterns import HEAD, compiled
+from yoke.quantization.scheme import Kind, Quantization, Scheme
 
 _READERS = {"awq": awq, "gptq": gptq, "fp8": fp8, "fbgemm_fp8": fp8, "compressed-tensors": compressed_tensors}
 # Where older checkpoints keep their options, and the method that the file implies.
@@ -26,7 +23,7 @@ _GROUP = 128
 
 
 def read_quantization(
-    raw: dict[str, Any], folder: Path, wanted: str | None, *, dummy: bool = False
+    raw: Json, folder: Path, wanted: str | None, *, dummy: bool = False
 ) -> Quantization | None:
     """`raw` is the whole of config.json, and `wanted` is --quantization.
 
@@ -38,7 +35,7 @@ def read_quantization(
         found = _read(options) if options else None
     except KeyError as error:
         raise StartError(f"The quantization_config of {folder} lacks {error}.", "model-unsupported") from None
-    except (AttributeError, TypeError, ValueError, re.error) as error:
+    except ValueError as error:
         raise StartError(f"The quantization_config of {folder}: {error}", "model-unsupported") from None
     if found and wanted and not _names(wanted, found.method):
         raise StartError(
@@ -57,27 +54,29 @@ def read_quantization(
     )
 
 
-def _options(raw: dict[str, Any], folder: Path) -> Options | None:
-    for holder in (raw, raw.get("text_config") or {}):
-        if holder.get("quantization_config"):
-            return present(holder["quantization_config"])
-    if raw.get("compression_config"):  # the first versions of compressed-tensors
-        return present(raw["compression_config"]) | {"quant_method": "compressed-tensors"}
+def _options(raw: Json, folder: Path) -> Json | None:
+    for holder in (raw, typed(raw, "text_config", Json, {})):
+        if options := typed(holder, "quantization_config", Json):
+            return present(options)
+    if options := typed(raw, "compression_config", Json):  # the first versions of compressed-tensors
+        nested = typed(options, "quantization_config", Json, {})
+        return present(options | nested) | {"quant_method": "compressed-tensors"}
     for name, method in _SIDE_FILES.items():
-        if (folder / name).exists():
-            return {"quant_method": method} | present(read_json(folder / name))
+        # An export to ONNX leaves a file of the same name beside plain weights. It has no bits.
+        if (folder / name).exists() and (options := read_json(folder / name)).keys() & {"bits", "w_bit"}:
+            return {"quant_method": method} | present(options)
     return None
 
 
-def _read(options: Options) -> Quantization:
+def _read(options: Json) -> Quantization:
     old_bitsandbytes = options.get("load_in_4bit") or options.get("load_in_8bit")
-    method = "bitsandbytes" if old_bitsandbytes else options["quant_method"].lower()
+    method = "bitsandbytes" if old_bitsandbytes else str(options["quant_method"]).lower()
     if method not in _READERS:
         raise ValueError(f"quant_method = {method} is not supported. Yoke reads {', '.join(_READERS)}.")
     quantization = _READERS[method](options | {"quant_method": method})
     for pattern in (*quantization.ignored, *dict(quantization.rules)):
-        re.compile(pattern)
-    return msgspec.convert(msgspec.to_builtins(quantization), Quantization)  # which checks every field
+        compiled(pattern)  # a faulty one is refused before any weight is downloaded
+    return quantization
 
 
 def _names(wanted: str, method: str) -> bool:

@@ -1,26 +1,24 @@
 """What the plan and the loader know of quantization, whoever made the checkpoint."""
 
-import re
-from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgspec
 
-Count = Annotated[int, msgspec.Meta(gt=0)]
+from yoke.quantization.patterns import matches
+
 Kind = Literal["int8", "int4", "fp8"]
 # How the tensors of a projection are named and packed. "plain" is quantized as it loads.
 Container = Literal["awq", "gptq", "gptq_v2", "packed", "bytes", "plain"]
 
 GROUP_STEP = 16  # the size of a group that a back end is given is a multiple of it
 PADDED_STEP = 32  # and of this, where the loader is free to choose: the CPU holds others in whole bytes
-HEAD = r"(.*\.)?lm_head$"
 
 
 class Scheme(msgspec.Struct, frozen=True):
     container: Container
     kind: Kind
-    group: Count | None = None  # inputs that share a scale; None is all of them
-    block_rows: Count = 1  # outputs that share it
+    group: int | None = None  # inputs that share a scale; None is all of them
+    block_rows: int = 1  # outputs that share it
     symmetric: bool = True
     act_order: bool = False  # the inputs of a group are scattered
 
@@ -39,7 +37,7 @@ class Quantization(msgspec.Struct, frozen=True):
 
     def expected(self, name: str, *, table: bool = False) -> Scheme | None:
         """By the config alone. Where there are tensors they decide, as libraries rename modules."""
-        ignored = any(re.match(pattern, name) for pattern in self.ignored)
+        ignored = any(matches(pattern, name) for pattern in self.ignored)
         return None if ignored else self._targeted(name, table)
 
     def scheme(self, name: str, *, table: bool = False) -> Scheme | None:
@@ -49,14 +47,9 @@ class Quantization(msgspec.Struct, frozen=True):
 
     def _targeted(self, name: str, table: bool) -> Scheme | None:
         default = self.table if table else self.linear
-        return next((scheme for pattern, scheme in self.rules if re.match(pattern, name)), default)
+        return next((scheme for pattern, scheme in self.rules if matches(pattern, name)), default)
 
 
 def row_bytes(kind: Kind, columns: int, groups: int, *, card: bool = False) -> float:
     """What a back end keeps for one output. A group's scale and zero are one word on a card, else two."""
     return columns / (1 + (kind == "int4")) + groups * (4 if card or kind == "fp8" else 8)
-
-
-def any_of(names: Iterable[str]) -> str:
-    """One pattern for a list that may have thousands of names. With none, it matches nothing."""
-    return f"(?:{'|'.join(map(re.escape, names)) or '(?!)'})"

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from yoke.backends.batch import Indices
-from yoke.quantization import GROUP_STEP
+from yoke.quantization import GROUP_STEP, PADDED_STEP
 
 _GROUP_COST = 16  # what a group's scale and zero cost, in columns
+_LONGEST = 1024  # of the padded groups that are tried
 
 
 class Columns(NamedTuple):
@@ -32,12 +33,12 @@ def arrange(groupings: Sequence[Tensor]) -> Columns:
         if not torch.equal(groups, groupings[0]):
             cells = np.unique(cells * (int(groups.max()) + 1) + groups.numpy(), return_inverse=True)[1]
     inputs, counts = len(cells), np.unique(cells, return_counts=True)[1]
-    most = -(-int(counts.max()) // GROUP_STEP) * GROUP_STEP
-    ascending = bool((cells[1:] >= cells[:-1]).all())
-    even = len(counts) == 1 or (counts[:-1] == most).all()
-    size = most if even else min(range(most, 0, -GROUP_STEP), key=lambda size: _cost(counts, size))
+    size = -(-int(counts.max()) // GROUP_STEP) * GROUP_STEP
+    if (counts[:-1] != size).any():
+        sizes = range(PADDED_STEP, min(size, _LONGEST) + PADDED_STEP, PADDED_STEP)
+        size = min(reversed(sizes), key=lambda size: _cost(counts, size))
     padding = -counts[:-1] % size  # the last group may be short
-    if ascending and not padding.any():
+    if (cells[1:] >= cells[:-1]).all() and not padding.any():
         return Columns(size, inputs, None, torch.arange(0, inputs, size))
     padded = np.insert(cells.argsort(kind="stable"), np.repeat(counts[:-1].cumsum(), padding), -1)
     order = torch.from_numpy(padded)

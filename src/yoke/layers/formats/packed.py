@@ -33,4 +33,4 @@ class Packed(Stored):
         if self._zeros.dtype in WORDS:
             return self._unpack(self._zeros, rows, dim=0).T
         # These are signed, and so are unpacked bytes, but 4 bits are left as they were packed: raised by 8.
-        return self._of_rows(self._zeros, rows) + 8 * (self._bits == 4) if self.has_zeros else None
+        return self._of_rows(self._zeros, rows).short() + 8 * (self._bits == 4) if self.has_zeros else None

@@ -132,7 +132,8 @@ def cut(span: Span) -> slice:
 
 def as_bytes(words: Tensor) -> Tensor:
     """[rows, 4 * words]. Checkpoints are little-endian, like every processor that Yoke runs on."""
-    return words.flatten().contiguous().view(torch.uint8).view(len(words), 4 * words.shape[1])
+    # `contiguous` would leave a dimension of one word its stride, and bytes cannot be viewed with that.
+    return words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 def nibbles(octets: Tensor) -> Tensor:
