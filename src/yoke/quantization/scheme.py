@@ -48,8 +48,3 @@ class Quantization(msgspec.Struct, frozen=True):
     def _targeted(self, name: str, table: bool) -> Scheme | None:
         default = self.table if table else self.linear
         return next((scheme for pattern, scheme in self.rules if matches(pattern, name)), default)
-
-
-def row_bytes(kind: Kind, columns: int, groups: int, *, card: bool = False) -> float:
-    """What a back end keeps for one output. A group's scale and zero are one word on a card, else two."""
-    return columns / (1 + (kind == "int4")) + groups * (4 if card or kind == "fp8" else 8)

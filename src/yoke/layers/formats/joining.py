@@ -9,7 +9,7 @@ from torch import Tensor
 from yoke.backends.weights import Quantized, Weight
 from yoke.layers.formats.columns import Columns, arrange
 from yoke.layers.formats.stored import CODES, Block, Stored
-from yoke.quantization import Kind, row_bytes
+from yoke.quantization import Kind
 from yoke.shard import Span
 
 Part = Stored | Tensor  # a tensor is a slice of a plain weight
@@ -34,7 +34,8 @@ def form_of(parts: Sequence[Part]) -> Form | None:
     if len(stored) < len(parts) or kind is None:
         return None
     columns, has_zeros = _columns(stored), any(part.has_zeros for part in stored)
-    if row_bytes(kind, columns.width, len(columns.leaders)) > 2 * len(stored[0].groups):
+    row_bytes = columns.width / (1 + (kind == "int4")) + 8 * len(columns.leaders)  # a scale and a zero
+    if row_bytes > 2 * len(stored[0].groups):
         return None
     return Form(kind, columns.group, columns.width, has_zeros, columns.order is not None)
 
