@@ -3,6 +3,7 @@
 import math
 import random
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -33,8 +34,12 @@ def draws_for(samplers):
     return table.draws([Chunk(row, 8, 9, [], [], True, False) for row in range(len(samplers))])
 
 
-def draw_on_cpu(team, logits, samplers):
-    draws, tokens = draws_for(samplers), np.empty(len(samplers), np.int64)
+def draw_on_cpu(team, logits, samplers, positions=1):
+    """Each sampler draws from the same logits at that many positions."""
+    draws = draws_for(samplers)
+    draws = replace(draws, settings=draws.settings.repeat(positions))
+    draws.settings["position"] += np.tile(np.arange(positions), len(samplers))
+    tokens = np.empty(len(draws.settings), np.int64)
     padded = np.pad(logits, (0, 32), constant_values=np.nan)
     arrays = {name: getattr(draws, name) for name in draws.__slots__} | {"masks": draws.masks.view(np.uint16)}
     team.run(sampling.draw, len(tokens), logits=padded, stride=0, vocab=VOCAB, tokens=tokens, **arrays)
@@ -109,7 +114,8 @@ SETTINGS = [
 def test_draws_follow_the_distribution(team, settings):
     logits, count = some_logits(0), 6000
     expected = textbook(logits, Sampler(**settings))
-    drawn = Counter(draw_on_cpu(team, logits, [Sampler(seed=seed, **settings) for seed in range(count)]))
+    samplers = [Sampler(seed=seed, **settings) for seed in range(100)]
+    drawn = Counter(draw_on_cpu(team, logits, samplers, count // len(samplers)))
     assert set(drawn) <= set(expected)
     for token, chance in expected.items():
         assert abs(drawn[token] - count * chance) <= 4.5 * math.sqrt(count * chance) + 3

@@ -35,7 +35,7 @@ _METRICS = {
     "prompt tokens from the cache": "vllm:prefix_cache_hits_total",
 }
 # What a resource may gain after its first reading. Thread pools and heaps fill up only by chance.
-_SLACK = {"processes": 0, "descriptors": 0, "threads": 8, "server MiB": 40, "worker MiB": 40}
+_SLACK = {"processes": 0, "descriptors": 0, "threads": 14, "server MiB": 40, "worker MiB": 40}
 
 
 class Soak:

@@ -35,6 +35,8 @@ def test_a_sound_step_draws():
         {"blocks": ()},
         {"blocks": (0,) * 5},
         {"stop": 4},
+        {"start": 3, "stop": 4},
+        {"start": 3},
         {"start": -1},
         {"stop": 4, "tokens": (VOCAB,)},
         {"draws": 4},

@@ -96,21 +96,19 @@ class RowTable:
         for chunk in chunks:
             row, start, stop = rows[chunk.row], chunk.start, chunk.stop
             if chunk.tokens:
-                _check("token", chunk.tokens, self._vocab_size)
-                if len(row.tokens) > start + 1:
-                    # Wound back. If this rank has yet to finish the last step, that writes to the old array.
-                    row.tokens = row.tokens[:stop]
-                row.tokens[stop - len(chunk.tokens) :] = array("q", chunk.tokens)
+                self._add_tokens(row, chunk)
             if chunk.blocks:
                 self._add_blocks(row, chunk)
-            if not 0 <= start < stop <= row.room or stop > len(row.tokens):
-                raise IndexError(f"positions {start} to {stop} are outside the row's tokens or blocks")
+            if start < 0 or stop > row.room:
+                raise IndexError(f"positions {start} to {stop} are outside the row's blocks")
             if stop - start == 1:
                 tokens.append(row.tokens[start])
                 positions.append(start)
-            else:
+            elif start < stop <= len(row.tokens):
                 tokens += row.tokens[start:stop]
-                positions.extend(range(start, stop))
+                positions += range(start, stop)
+            else:
+                raise IndexError(f"positions {start} to {stop} are outside the row's tokens")
             starts.append(len(tokens))
         batch.tokens[: len(tokens)] = tokens
         batch.positions[: len(tokens)] = positions
@@ -150,6 +148,13 @@ class RowTable:
             row.tokens.append(row.stand_in)
             texts.append(row.tokens)
         return texts
+
+    def _add_tokens(self, row: Row, chunk: Chunk) -> None:
+        _check("token", chunk.tokens, self._vocab_size)
+        if len(row.tokens) > chunk.start + 1:
+            # Wound back. If this rank has yet to finish the last step, that writes to the old array.
+            row.tokens = row.tokens[: chunk.stop]
+        row.tokens[chunk.stop - len(chunk.tokens) :] = array("q", chunk.tokens)
 
     def _add_blocks(self, row: Row, chunk: Chunk) -> None:
         _check("block", chunk.blocks, self._blocks)

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from itertools import compress
-from operator import attrgetter
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -19,7 +17,6 @@ from yoke.worker.rows import RowTable
 Item = TypeVar("Item")
 # Finishes all earlier steps, and waits a while for a step's masks of some rows. Returns those that came.
 CatchUp = Callable[[int, Set[int]], Mapping[int, Sequence[bytes]]]
-_row, _draws, _scores_prompt = map(attrgetter, ("row", "draws", "score_prompt"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,15 +64,18 @@ class Runner:
         self, chunks: Sequence[Chunk], result: StepResult, catch_up: CatchUp
     ) -> Iterator[Callable[[], None]]:
         ends = (self._batch.starts[1 : len(chunks) + 1] - 1).tolist()  # each chunk's last index in the batch
-        for chunk, end in compress(zip(chunks, ends, strict=True), map(_scores_prompt, chunks)):
-            yield self._score_prompt(chunk, end + 1 - chunk.stop, result)
-        drawing = list(map(_draws, chunks))
-        checks, picks = _draft_checks(chunks, ends) if max(drawing) > 1 else ([], [])
-        lasts = list(compress(chunks, drawing))
-        picks += compress(ends, drawing)
+        checks: list[Chunk] = []
+        lasts, picks = chunks, ends
+        if [chunk for chunk in chunks if chunk.draws != 1 or chunk.score_prompt]:  # most steps only decode
+            for chunk, end in zip(chunks, ends, strict=True):
+                if chunk.score_prompt:
+                    yield self._score_prompt(chunk, end + 1 - chunk.stop, result)
+            checks, picks = _draft_checks(chunks, ends)
+            lasts = [chunk for chunk in chunks if chunk.draws]
+            picks += [end for chunk, end in zip(chunks, ends, strict=True) if chunk.draws]
 
         drawn: list[int] = []
-        for some, their_picks in zip(self._slices(checks + lasts), self._slices(picks), strict=True):
+        for some, their_picks in zip(self._slices([*checks, *lasts]), self._slices(picks), strict=True):
             self._backend.project(their_picks)
             yield self._sample(some, drawn, result, catch_up)
         texts = self._rows.expect(lasts)  # by the time of `read`, the rows may belong to other requests
@@ -83,9 +83,9 @@ class Runner:
         def read() -> None:
             for check, token in zip(checks, drawn, strict=False):
                 result.checks.setdefault(check.row, []).append(token)
-            del drawn[: len(checks)]
-            result.tokens = dict(zip(map(_row, lasts), drawn, strict=True))
-            for chunk, text, token in zip(lasts, texts, drawn, strict=True):
+            tokens = result.tokens
+            for chunk, text, token in zip(lasts, texts, drawn[len(checks) :], strict=True):
+                tokens[chunk.row] = token
                 # The row's next step may be here already. After no token, the core discards its result.
                 text[chunk.stop] = token if token > 0 else 0
 
@@ -121,7 +121,7 @@ class Runner:
     ) -> tuple[dict[tuple[int, int], bytes], list[int]]:
         """The grammars' masks by row and position, and the indices of the chunks that lack theirs."""
         masks, unmasked = {}, []
-        if rows := self._rows.dependent.intersection(map(_row, chunks)):
+        if rows := self._rows.dependent.intersection([chunk.row for chunk in chunks]):
             guided = rows & self._rows.guided
             sent = catch_up(step, guided)
             for index, chunk in enumerate(chunks):
@@ -157,6 +157,8 @@ def _draft_checks(chunks: Sequence[Chunk], ends: Sequence[int]) -> tuple[list[Ch
     """Each chunk cut short at each position of its draft, and the index in the batch where that ends."""
     checks, picks = [], []
     for chunk, end in zip(chunks, ends, strict=True):
+        if chunk.draws == 1:
+            continue
         if chunk.draws > chunk.stop - chunk.start:
             raise IndexError("a chunk has more draws than positions")
         for draws in range(1, chunk.draws):
