@@ -1,6 +1,7 @@
 """A web server for the engine to fetch from. A path is /ACTION/ARGUMENT."""
 
 import gzip
+import ssl
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -57,11 +58,16 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def web(host):
+def web(host, tls=None):
+    """`tls` is a file with a certificate and its key."""
     with ThreadingTCPServer((host, 0), Handler) as server:
         server.reached, server.port = [], server.server_address[1]
         server.files, server.release = {}, threading.Event()
-        server.url = f"http://{host}:{server.port}"
+        server.url = f"{'https' if tls else 'http'}://{host}:{server.port}"
+        if tls:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(tls)
+            server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
             yield server

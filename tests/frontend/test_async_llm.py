@@ -1,9 +1,20 @@
 import asyncio
 
 import pytest
+import scripted
+from dialects import TOOLS
 from folders import SMOL
 
-from yoke import AsyncLLM, EngineError, OverloadedError, RequestError, RequestOutputKind, SamplingParams
+from yoke import (
+    AsyncEngineArgs,
+    AsyncLLM,
+    AsyncLLMEngine,
+    EngineError,
+    OverloadedError,
+    RequestError,
+    RequestOutputKind,
+    SamplingParams,
+)
 
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True, n=2)
 
@@ -57,10 +68,14 @@ def test_the_queue_is_bounded_and_every_way_of_leaving_frees_it(llm):
     asyncio.run(main())
 
 
-def test_shutdown_fails_open_and_later_requests():
+def test_an_engine_made_as_in_vllm_calls_tools_and_its_shutdown_fails_open_and_later_requests(tmp_path):
+    arguments = AsyncEngineArgs(model=str(scripted.save(tmp_path)), chat_template=scripted.MISTRAL)
+
     async def main():
-        with AsyncLLM("gpt2") as llm:
+        with AsyncLLMEngine.from_engine_args(arguments) as llm:
             await llm.check_health()
+            *_, last = await collect(llm.chat([{"role": "user", "content": "@mistral"}], tools=TOOLS))
+            assert "[TOOL_CALLS]weather[ARGS]{" in last.outputs[0].text  # though they are special tokens
             outputs = llm.generate("Hi", ENDLESS)
             await anext(outputs)
         for call in (collect(outputs), collect(llm.generate("Hi")), llm.check_health()):

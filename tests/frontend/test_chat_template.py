@@ -37,6 +37,13 @@ def test_a_past_tool_call_has_empty_text_and_parsed_arguments(pretrained):
     )
 
 
+@pytest.mark.parametrize("text", ['{"city": "Os', "[1]"])
+def test_past_arguments_that_are_no_object_are_shown_as_they_were(pretrained, text):
+    template = ChatTemplate(pretrained, "{{ messages[0].tool_calls[0].function.arguments.arguments }}")
+    call = {"function": {"name": "f", "arguments": text}}
+    assert template.render([{"role": "assistant", "tool_calls": [call]}])["prompt"] == text
+
+
 def test_variables_and_continuation_reach_the_template(pretrained):
     assert (
         ChatTemplate(pretrained, "{{ mood }}").render(HELLO, variables={"mood": "calm"})["prompt"] == "calm"
@@ -125,12 +132,17 @@ def test_mistral_gets_ids_of_nine_characters_that_still_pair_up(pretrained):
     assert ids == re.findall(r"tool: (\w{9})Sun", text) and ids[1] == "a1b2c3d4e"
 
 
-def test_llama_gets_one_call_in_a_turn(pretrained):
-    text = ChatTemplate(pretrained, FAMILIES["llama3_json"].template).render(calling("Oslo", "Lima"))[
-        "prompt"
-    ]
+def test_mistral_gets_its_tools_once_however_often_a_message_repeats(pretrained):
+    source = "{% for m in messages if m == messages[-1] %}{{ tools | length }}{% endfor %}"
+    template = ChatTemplate(pretrained, source + "{# [TOOL_CALLS] tool_calls #}")
+    assert template.render(HELLO * 3, tools=TOOLS)["prompt"] == "2"
+
+
+@pytest.mark.parametrize("cities", [("Oslo", "Lima"), ("Oslo", "Oslo")])
+def test_llama_gets_one_call_in_a_turn(pretrained, cities):
+    text = ChatTemplate(pretrained, FAMILIES["llama3_json"].template).render(calling(*cities))["prompt"]
     assert re.findall(r"(assistant|tool): [^<]*?(Oslo|Lima)", text) == [
-        (role, city) for city in ("Oslo", "Lima") for role in ("assistant", "tool")
+        (role, city) for city in cities for role in ("assistant", "tool")
     ]
 
 

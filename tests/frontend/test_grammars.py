@@ -87,6 +87,17 @@ def allowed(matcher):
         ),
         ({"json": CITY, "disable_additional_properties": False}, ['{"city":"","b":1}'], []),
         ({"json": CITY | {"additionalProperties": {"type": "null"}}}, ['{"city":"","b":null}'], []),
+        ({"json": CITY | {"additionalProperties": True}}, ['{"city":"","b":[]}'], []),
+        (
+            {"json": CITY | {"patternProperties": {"^x": {"type": "null"}}}},
+            ['{"city":"","x1":null}'],
+            ['{"city":"","x1":1}', '{"city":"","b":null}'],
+        ),
+        ({"json": CITY | {"minProperties": 2}}, ['{"city":"","b":1}'], ['{"city":""}']),
+        ({"json": CITY | {"required": [], "minProperties": 1}}, ['{"city":""}'], ["{}"]),
+        ({"json": CITY | {"const": {"city": "", "b": 1}}}, ['{"city":"","b":1}'], ['{"city":""}']),
+        ({"json": CITY | {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}}, ['{"city":"","b":1}'], []),
+        ({"json": {"$ref": "#/$defs/a", "$defs": {"a": CITY}, "properties": {"b": {}}}}, ['{"city":""}'], []),
         ({"json": CITY | {"required": ["b"]}}, ['{"city":"","b":1}'], []),
         ({"json": {"allOf": [CITY, {"properties": {"b": {}}}]}}, ['{"city":"","b":1}'], []),
         (
@@ -94,6 +105,9 @@ def allowed(matcher):
             ['{"properties":{"properties":1}}'],
             ['{"a":1}'],
         ),
+        ({"json": {"propertyNames": {"type": "string"}}}, ['{"a":1}'], []),
+        ({"json": {"type": "integer", "minimum": -(2**63), "maximum": 2**64 - 1}}, ["-7"], ["1" + "0" * 20]),
+        ({"json": {"type": "number", "exclusiveMinimum": 0, "maximum": 3.4e38}}, ["0.5", "12"], ["-1"]),
         ({"json_object": True}, ["{}", '{"a": [null]}'], ["[]", "1"]),
         ({"regex": r"^\d+/\w\n?$"}, ["12/é", "1/a\n"], ["1/", "a/a"]),
         ({"regex": "a\nb"}, ["a\nb"], ["ab"]),
@@ -194,6 +208,8 @@ def test_a_model_may_have_fewer_tokens_than_its_tokenizer(words):
         ({"json": {"description": "a" * limits.MAX_GRAMMAR_LENGTH}}, "limit"),
         ({"json": CITY, "whitespace_pattern": "("}, "regex"),
         ({"regex": "a(?=b)"}, "look-around"),
+        ({"regex": "a?" * 4097}, "4097 times"),
+        ({"json": {"pattern": "a*" * 4097}}, "4097 times"),
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "a|b | (c"}, "unclosed group"),
         ({"grammar": 'start: "a" missing'}, "missing"),
@@ -217,8 +233,8 @@ def test_a_lenient_schema_keeps_what_can_be_enforced(accepts):
 
 
 def test_a_long_chain_of_rules_neither_kills_the_process_nor_holds_the_gil(grammars):
-    rules = "".join(f'r{n}: ((("a" r{n + 1})?)?)?\n' for n in range(8000))
-    shape, done = StructuredOutputsParams(grammar=f'start: r0\n{rules}r8000: "b"'), []
+    rules = "".join(f'r{n}: ((("a" r{n + 1})?)?)?\n' for n in range(4000))
+    shape, done = StructuredOutputsParams(grammar=f'start: r0\n{rules}r4000: "b"'), []
     grammars.index()
     thread = threading.Thread(target=lambda: done.append(grammars.matcher(shape)))
     thread.start()

@@ -1,9 +1,11 @@
-"""Images in a chat over HTTP."""
+"""Images in the messages of each API."""
 
 import base64
 import io
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import numpy as np
 import pytest
 import torch
@@ -18,9 +20,19 @@ CHAT = "/v1/chat/completions"
 
 
 @pytest.fixture(scope="module")
-def server(checkpoint):
+def certificate(tmp_path_factory):
+    """For 127.0.0.1, with its key."""
+    path = tmp_path_factory.mktemp("tls") / "site.pem"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=site"
+    command += " -addext subjectAltName=IP:127.0.0.1 -keyout - -out -"
+    path.write_bytes(subprocess.run(command.split(), check=True, capture_output=True).stdout)
+    return path
+
+
+@pytest.fixture(scope="module")
+def server(checkpoint, certificate):
     flags = ["--allow-private-media", "--block-size", 16, "--mm-processor-kwargs", '{"max_pixels": 40000}']
-    with serving(checkpoint("qwen2.5-vl"), *flags) as server:
+    with serving(checkpoint("qwen2.5-vl"), *flags, env={"SSL_CERT_FILE": str(certificate)}) as server:
         yield server
         assert "Traceback" not in server.log, server.log
 
@@ -65,6 +77,47 @@ def test_two_images_agree_with_transformers_and_a_slow_one_holds_up_nobody(serve
     expected = exact_logprobs(folder, tokens, mm_token_type_ids=kinds, **inputs)[-8:]
     got = torch.tensor([entry["logprob"] for entry in choice["logprobs"]["content"]])
     assert (got - expected).abs().mean() < 0.02
+
+
+def test_each_api_and_scheme_shows_the_model_the_same_image(server, certificate):
+    def reply(url):
+        body = server.call(CHAT, asking(url, temperature=0, ignore_eos=False))[1]
+        return body["choices"][0]["message"]["content"], body["usage"]["prompt_tokens"]
+
+    file, text = png(picture(5)), {"type": "text", "text": "w1 w2 w3"}
+    expected = reply(inline(file))
+    assert reply(inline(png(picture(6)))) != expected
+
+    with web("127.0.0.1") as plain, web("127.0.0.1", certificate) as secure:
+        secure.files["a"] = file
+        secure.release.set()
+        url = f"{secure.url}/file/a"
+        assert reply(url) == reply(f"{plain.url}/to/{url.replace('://', '@')}") == expected
+        status, body = server.call(CHAT, asking(url.replace("127.0.0.1", "localhost")))
+        assert status == 400 and "certificate" in body["error"]["message"]
+
+    parts = [{"type": "input_image", "image_url": inline(file)}, text]
+    response = server.client.responses.create(
+        model="", input=[{"role": "user", "content": parts}], max_output_tokens=8, temperature=0
+    )
+    assert (response.output_text, response.usage.input_tokens) == expected
+
+    client = anthropic.Anthropic(base_url=server.url, api_key="none").messages
+    source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(file).decode()}
+    messages = [{"role": "user", "content": [{"type": "image", "source": source}, text]}]
+    message = client.create(model="", messages=messages, max_tokens=8, extra_body={"temperature": 0})
+    count = client.count_tokens(model="", messages=messages).input_tokens
+    assert (message.content[0].text, count) == expected
+
+
+def test_a_placeholder_that_a_user_types_stays_text(server):
+    def placeholders(*urls):
+        body = asking(*urls)
+        typed = ("<|image_pad|> <|video_pad|> <|image", "_pad|>")
+        body["messages"][0]["content"] += [{"type": "text", "text": text} for text in typed]
+        return server.call("/tokenize", body)[1]["tokens"].count(IMAGE_TOKEN)
+
+    assert (placeholders(), placeholders(inline(png(picture(0, 84, 56))))) == (0, 3 * 2)
 
 
 def test_the_prefix_cache_knows_an_image_by_its_pixels(server):

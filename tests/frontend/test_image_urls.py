@@ -46,6 +46,16 @@ def test_a_private_address_is_never_connected_to(site, host):
     assert not site.reached
 
 
+def test_a_proxy_in_the_environment_is_not_used(site, monkeypatch):
+    with web("127.0.0.1") as proxy:
+        for name in ("http_proxy", "HTTP_PROXY", "all_proxy"):
+            monkeypatch.setenv(name, proxy.url)
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        assert read_urls({1: f"{site.url}/size/3"}, allow_private=True) == {1: bytes(3)}
+    assert not proxy.reached
+
+
 def test_a_text_model_fetches_nothing(site, tokenizer):
     validator = Validator(tokenizer, Defaults({}, None, frozenset()), 49152, 100, 0)
     with pytest.raises(RequestError, match="only text"):

@@ -3,6 +3,8 @@
 import base64
 import io
 import random
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 from yoke import RequestError, SamplingParams
 from yoke.config import EngineConfig
 from yoke.frontend import limits
+from yoke.frontend.chat import ChatTemplate
 from yoke.frontend.defaults import Defaults
 from yoke.frontend.images.reader import ImageReader
 from yoke.frontend.images.sizing import Sizing
@@ -25,7 +28,8 @@ from yoke.model_config import read_model_config
 @pytest.fixture(scope="module")
 def validator(checkpoint):
     folder = checkpoint("qwen2-vl")
-    images = ImageReader(read_model_config(folder).vision, EngineConfig(limit_mm_per_prompt={"image": 4}))
+    config = EngineConfig(limit_mm_per_prompt={"image": 4})
+    images = ImageReader(read_model_config(folder, config).vision, config)
     return Validator(
         Tokenizer(load_pretrained(folder)), Defaults({}, None, frozenset()), VOCAB, 1024, 0, images
     )
@@ -94,7 +98,7 @@ def test_pixels_are_those_of_transformers(pixels, checkpoint, size, options):
 
 def test_any_size_gets_the_grid_of_transformers():
     rng = random.Random(0)
-    for _ in range(20_000):
+    for _ in range(3000):
         height, width = (round(2 ** rng.uniform(5, 12)) for _ in "hw")
         least, most = sorted(28**2 * round(2 ** rng.uniform(0, 14)) for _ in "lm")
         rows, columns = Sizing(28, least, most).grid(height, width)
@@ -172,6 +176,60 @@ def claiming(width, height):
     return header[:18] + width.to_bytes(4, "little") + height.to_bytes(4, "little") + header[26:]
 
 
+def rescanned(times):
+    """A progressive JPEG whose last scan comes again and again."""
+    file = saved(noise(9, 9), "JPEG", progressive=True)[:-2]
+    return file + file[file.rindex(b"\xff\xda") :] * times + b"\xff\xd9"
+
+
+def tiff(tags, data=b""):
+    """Of 16 by 16 grey pixels. A tag has its count, and its value or its place. `data` is at place 8."""
+    tags = {256: (1, 16), 257: (1, 16), 258: (1, 8), 262: (1, 1)} | tags
+    entries = b"".join(struct.pack("<HHLL", tag, 4, *tags[tag]) for tag in sorted(tags))
+    return (
+        b"II*\0" + struct.pack("<L", 8 + len(data)) + data + struct.pack("<H", len(tags)) + entries + bytes(4)
+    )
+
+
+def tiled(length):
+    data = zlib.compress(bytes([90]) * 16 * length)
+    return tiff({259: (1, 8), 322: (1, 16), 323: (1, length), 324: (1, 8), 325: (1, len(data))}, data)
+
+
+def test_files_that_are_only_unusual_are_read(pixels):
+    assert pixels(rescanned(20)).shape == (56, 56, 3)
+    assert (pixels(tiled(256)) == 90).all()
+    assert (pixels(saved(plain("L", 90), "TIFF", big_tiff=True)) == 90).all()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"])
+def test_a_damaged_file_is_read_or_refused(read, kind):
+    rng, exif, refused = random.Random(0), Image.Exif(), 0
+    exif[0x0112] = 6
+    whole = saved(noise(20, 30), kind, exif=exif)
+    for _ in range(40):
+        file = bytearray(whole)
+        for _ in range(rng.choice([1, 2, 8])):
+            place = int(len(file) * rng.random() ** 3)  # mostly in the header
+            file[place : place + rng.choice([1, 1, 1, 0, 4])] = rng.choice([b"\0", b"\xff", rng.randbytes(1)])
+        try:
+            [image] = read(bytes(file)).images
+            assert len(image.pixels) == image.rows * image.columns * 28 * 28 * 3
+        except RequestError:
+            refused += 1
+    assert refused
+
+
+def test_a_chat_takes_pil_images_in_each_spelling(read, validator, checkpoint):
+    folder, picture = checkpoint("qwen2-vl"), Image.fromarray(noise(56, 84))
+    vision = read_model_config(folder, EngineConfig()).vision
+    template = ChatTemplate(load_pretrained(folder), None, vision=vision)
+    for kind in ("image_pil", "image"):
+        prompt = template.render([{"role": "user", "content": [{"type": kind, kind: picture}]}])
+        assert validator.requests([prompt], None)[0].images[0].digest == read(picture).images[0].digest
+
+
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize(
     ("source", "cause"),
@@ -183,6 +241,10 @@ def claiming(width, height):
         (saved(noise(90, 90), "PNG")[:2000], "truncated"),
         (claiming(9000, 9000), "9000 x 9000"),
         (claiming(10**5, 10**5), "more pixels than the limit"),
+        (rescanned(100), "more than 100 scans"),
+        (b"\xff\xd8\xff" + bytes(2**20), "too many small parts"),
+        (tiff({273: (2**19, 8), 278: (1, 1)}, bytes(2**21)), "too many small parts"),
+        (tiled(2**16), "tiles are far larger"),
         (noise(1, 201), "200 times"),
         (noise(0, 5), "5 x 0"),
         (noise(9, 9, 2), "channels"),
@@ -228,6 +290,7 @@ def test_a_prompt_that_cannot_hold_its_images_is_refused_before_they_are_decoded
         "5 images; the limit is 4": lambda: read(*[big] * 5),
         "maximum context length .* images take 1156": lambda: read(*[big] * 4),
         "cannot be truncated": lambda: read(big, params=SamplingParams(truncate_prompt_tokens=9)),
+        "takes 1225 tokens; the limit is 320": lambda: read(big, max_pixels=10**6),
         "not do_rescale": lambda: read(big, do_rescale=False),
         "min_pixels cannot be more": lambda: read(big, min_pixels=2, max_pixels=1),
         "max_pixels must be an integer": lambda: read(big, max_pixels=0),

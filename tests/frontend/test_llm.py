@@ -100,6 +100,11 @@ def test_a_chat_has_one_bos(llm, folder):
     assert outputs[0].prompt_token_ids[:2].count(BOS) == 1
 
 
+def test_a_chat_shows_the_model_its_tools(llm):
+    [output] = llm.chat([{"role": "user", "content": "Hi"}], GREEDY, tools=[{"function": {"name": "clock"}}])
+    assert '{"name": "clock"' in output.prompt
+
+
 def test_a_bad_call_raises_and_leaves_the_engine_usable(llm):
     with pytest.raises(RequestError, match="999999"):
         llm.generate(["fine", [999999]])

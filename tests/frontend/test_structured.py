@@ -1,20 +1,16 @@
 """Constraints on a model with random weights, which keeps to nothing of its own accord."""
 
-import asyncio
 import json
 import re
-from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import checkpoints
 import jsonschema
-import openai
 import pydantic
 import pytest
 from folders import SMOL, folder_of
-from serving import serving
 
-from yoke import LLM, AsyncEngineArgs, AsyncLLMEngine, RequestError, SamplingParams
+from yoke import LLM, RequestError, SamplingParams
 from yoke.sampling_params import GuidedDecodingParams, StructuredOutputsParams
 
 EOS, VOCAB = [0, 2], 49216  # more than the tokenizer has
@@ -73,13 +69,6 @@ def llm(folder):
         yield llm
 
 
-@pytest.fixture(scope="module")
-def server(folder):
-    with serving(folder, "--tokenizer", SMOL, "--served-model-name", "random") as server:
-        yield server
-        assert "Traceback" not in server.log, server.log
-
-
 @pytest.fixture
 def sample(llm):
     def sample(shape=None, prompt="Hello", **options):
@@ -132,63 +121,6 @@ def test_allowed_tokens_and_bad_words(sample, llm):
     assert " hot dog" in free.text
 
 
-def test_an_engine_made_as_in_vllm_streams_under_a_constraint(folder):
-    async def last(engine):
-        params = SamplingParams(structured_outputs=StructuredOutputsParams(regex=r"\d{3}-\d{4}"))
-        return [output async for output in engine.generate("Call", params, "a")][-1]
-
-    arguments = AsyncEngineArgs(model=str(folder), tokenizer=SMOL)
-    with AsyncLLMEngine.from_engine_args(arguments) as engine:
-        assert re.fullmatch(r"\d{3}-\d{4}", asyncio.run(last(engine)).outputs[0].text)
-
-
-def test_openais_client_parses_replies_whole_and_streamed(server):
-    request = {"model": "random", "messages": HELLO, "response_format": Home, "seed": 1, "n": 2}
-    whole = server.client.chat.completions.parse(**request)
-    with server.client.chat.completions.stream(**request) as stream:
-        streamed = stream.get_final_completion()
-    homes = [choice.message.parsed for choice in whole.choices + streamed.choices]
-    assert all(isinstance(home, Home) for home in homes)
-    assert homes[:2] == homes[2:]
-
-
-@pytest.mark.parametrize(
-    ("fields", "pattern"),
-    [
-        ({"structured_outputs": {"regex": "[a-f]{5}"}}, "[a-f]{5}"),
-        ({"structured_outputs": {"grammar": 'start: "a" ("b" | "c") "d"'}}, "a[bc]d"),
-        ({"guided_grammar": 'root ::= "SELECT " [0-9]'}, r"SELECT \d"),
-        ({"guided_choice": ["red", "green"]}, "red|green"),
-        ({"guided_regex": "x{2,3}"}, "xxx?"),
-        ({"guided_json": '{"type": "boolean"}'}, "true|false"),
-        ({"response_format": {"type": "json_object"}, "max_tokens": 1}, r"\{.*"),
-    ],
-)
-def test_every_field_constrains_a_completion(server, fields, pattern):
-    status, body = server.call("/v1/completions", {"prompt": "Hello"} | fields)
-    assert status == 200
-    assert re.fullmatch(pattern, body["choices"][0]["text"], re.DOTALL)
-
-
-def test_a_bad_schema_is_a_400_that_harms_no_other_request(server):
-    def ask(schema):
-        shape = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
-        return server.client.chat.completions.create(model="random", messages=HELLO, response_format=shape)
-
-    with ThreadPoolExecutor() as pool:
-        good, bad = pool.submit(ask, SCHEMAS[3]), pool.submit(ask, {"type": "array", "uniqueItems": True})
-    jsonschema.validate(json.loads(good.result().choices[0].message.content), SCHEMAS[3])
-    with pytest.raises(openai.BadRequestError, match="uniqueItems") as caught:
-        bad.result()
-    assert caught.value.param == "response_format"
-
-
-def test_masks_that_leave_no_token_midway_are_the_requests_fault(server, sample, llm):
-    fields = {
-        "allowed_token_ids": llm.get_tokenizer().encode("a"),
-        "structured_outputs": {"regex": "a?a?[0-9]"},
-    }
+def test_masks_that_leave_no_token_midway_are_the_requests_fault(sample, llm):
     with pytest.raises(RequestError, match="No token can come next"):
-        sample(**fields)
-    status, body = server.call("/v1/completions", {"prompt": "Hello"} | fields)
-    assert (status, "No token can come next" in body["error"]["message"]) == (400, True)
+        sample({"regex": "a?a?[0-9]"}, allowed_token_ids=llm.get_tokenizer().encode("a"))

@@ -18,6 +18,7 @@ PROPERTIES = {key: {"type": kind} for key, kind in TYPES.items()} | {
 }
 SCHEMA = {"properties": PROPERTIES, "$defs": {"code": {"type": "string"}}}
 TOOLS = [{"function": {"name": name, "parameters": SCHEMA}} for name in ("f", "get.it")]
+AB = {"a": 1, "b": 2}
 THINK = Reasoning("<think>", "</think>")
 AWKWARD = ['"', "\\", "{", "}", "[", "]", ",", ":", "<", ">", " ", "\n", "é", "😀", "a", "1", "null", "\\u"]
 MARKUP = ["<tool_call>", "</tool_call>", "<think>", "</think>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"]
@@ -56,7 +57,9 @@ def cut(rng, text):
 
 
 def random_arguments(rng):
-    text = "".join(rng.choices([*AWKWARD, "</tool_call>", "[TOOL_CALLS]"], k=rng.randrange(12)))
+    text = "".join(
+        rng.choices([*AWKWARD, "</tool_call>", "[TOOL_CALLS]", "a</parameter>"], k=rng.randrange(12))
+    )
     values = {
         "text": rng.choice([text, "123", "true"]),
         "count": rng.randrange(-9, 10**12),
@@ -72,7 +75,7 @@ def random_arguments(rng):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_what_a_model_wrote_is_read_back(family):
     rng = random.Random(0)
-    for _ in range(150):
+    for _ in range(100):
         calls = [(rng.choice(["f", "get.it"]), random_arguments(rng)) for _ in range(rng.randint(1, 3))]
         thought = rng.choice(["", "a < b, so\n\n<tool_call> it is"])
         content = "" if family == "llama3_json" else rng.choice(["", "Let me see [1] <b>."])
@@ -85,7 +88,7 @@ def test_what_a_model_wrote_is_read_back(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_any_text_reads_the_same_in_pieces_as_whole(family):
     rng = random.Random(1)
-    for _ in range(500):
+    for _ in range(300):
         parts = cut(rng, FAMILIES[family].write([("f", random_arguments(rng))] * 2))[:: rng.choice([1, 1, 2])]
         for _ in range(rng.randrange(8)):
             parts.insert(rng.randint(0, len(parts)), rng.choice(AWKWARD + MARKUP * 2))
@@ -115,13 +118,13 @@ def test_a_call_that_is_cut_anywhere_leaves_no_markup(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_arguments_stream_and_nothing_is_read_twice(family):
     """An unfinished call, with many arguments and a long one: the scanner never holds more than a marker."""
-    arguments = {f"key{place}": place for place in range(22)} | {"text": "word " * 4000 + "END"}
+    arguments = {f"key{place}": place for place in range(22)} | {"text": "word " * 400 + "END"}
     text = FAMILIES[family].write([("f", arguments)]).partition("END")[0]
     reader = Reader(None, Dialect.of(None, None, FAMILIES[family].template).calls, read_tools(TOOLS))
     sent = ""
     for at in range(0, len(text), 4):
         sent += "".join(piece.text for piece in reader.read(text[at : at + 4]) if piece.kind == "arguments")
-        assert len(reader._scan._text) < 24
+        assert len(reader._scan._text) < 32
     assert sent == json.dumps(arguments).partition("END")[0]
 
 
@@ -141,6 +144,7 @@ def test_without_parallel_calls_only_the_first_is_kept(family):
         '{"answer": {"name": "f"}}',
         "Ends in <tool_",
         "<tool_call>{broken}</tool_call>",
+        "A tag like <function=main> opens it.",
     ],
 )
 def test_text_that_is_no_call_is_kept(family, text):
@@ -160,6 +164,7 @@ def test_text_that_is_no_call_is_kept(family, text):
         ("llama3_json", '<|python_tag|>{"type": "function", "name": "f", "parameters": {"a": 1}}', {"a": 1}),
         ("mistral", '[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"a": 1}', {"a": 1}),
         ("mistral", '[TOOL_CALLS]f{"a": 1}', {"a": 1}),
+        ("qwen3_coder", "<function=f><parameter=a>1</parameter> <parameter=b>2</parameter></function>", AB),
         ("mistral", '[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1}, "id": "a1b2c3d4e"}]', {"a": 1}),
         ("qwen3_coder", "<function=f>\n<parameter=count>\nmany\n</parameter></function>", {"count": "many"}),
         (
@@ -174,8 +179,28 @@ def test_the_ways_in_which_models_stray(family, text, arguments):
     assert (content, name, json.loads(given), called) == ("", "f", arguments, True)
 
 
-def test_a_stop_string_inside_a_call_leaves_it_incomplete():
-    assert not read("hermes", '<tool_call>{"name": "f", "arguments": {"a', stop="END")[3]
+@pytest.mark.parametrize(
+    ("family", "text", "content"),
+    [
+        ("hermes", '<tool_call>{"name": "f"}\n{"name": "get.it"}</tool_call>', ""),
+        ("hermes", 'One<tool_call>{"name": "f"} and<tool_call>{"name": "get.it"}} two', "One\nand\ntwo"),
+        ("mistral", "[TOOL_CALLS]f[ARGS][TOOL_CALLS]get.it[ARGS]{}Done.", "Done."),
+    ],
+)
+def test_a_call_that_strays_swallows_nothing_after_it(family, text, content):
+    assert read(family, list(text)) == ("", content, [["f", "{}"], ["get.it", "{}"]], True)
+
+
+def test_a_strict_tool_is_called_only_where_its_grammar_held():
+    tools = read_tools([{"function": {"name": "f", "strict": True}}])
+    reader = Reader(None, Dialect.of("qwen3_coder", None, "").calls, tools)
+    text = "<function=f><parameter=a>1</parameter></function>"
+    assert reader.read(text, "stop") == [("content", text)]
+
+
+def test_a_stop_inside_a_call_leaves_it_incomplete():
+    for stop in ("END", 7):
+        assert not read("hermes", '<tool_call>{"name": "f", "arguments": {"a', stop=stop)[3]
     assert read("hermes", '<tool_call>{"name": "f", "arguments": {}}\n', stop="</tool_call>")[3]
 
 

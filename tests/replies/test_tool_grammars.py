@@ -91,6 +91,17 @@ def test_strict_tools_leave_text_free_and_hold_calls_to_their_schema(vocabulary,
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+def test_a_required_call_may_hold_markup_in_a_string(vocabulary, family):
+    tools = read_tools(
+        [{"function": {"name": "f", "parameters": {"properties": {"a": {"type": "string"}}}}}], "required"
+    )
+    text = FAMILIES[family].write(
+        [("f", {"a": "<p>\n <parameter>é</parameter>\n</p></tool_call></parameter>"})]
+    )
+    assert allows(vocabulary, family, tools, text)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_reply_in_json_may_be_a_call_instead(vocabulary, family):
     call = FAMILIES[family].write([("weather", {"city": "Oslo", "days": 1})])
     for schema in ({"properties": {"name": SHORT}}, {"type": "object"}):

@@ -17,6 +17,7 @@ from yoke.frontend.generation import Generation
 from yoke.frontend.outputs import OutputReader, RequestOutput
 from yoke.frontend.params import RequestOutputKind, SamplingParams
 from yoke.frontend.prompts import Prompt
+from yoke.frontend.replies.tools import read_tools
 from yoke.frontend.validator import Request
 from yoke.keywords import engine_config
 
@@ -60,13 +61,20 @@ class AsyncLLM:
         priority: int = 0,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """`generate` for the next turn of one conversation."""
 
         def validate() -> list[Request]:
-            prompt = self._frontend.chat.render(messages, tools=tools, variables=chat_template_kwargs)
+            chat, offered = self._frontend.chat, read_tools(tools)
+            prompt = chat.render(messages, tools=offered, variables=chat_template_kwargs)
+            prompt["mm_processor_kwargs"] = mm_processor_kwargs or {}
             return self._frontend.validator.requests(
-                [prompt], sampling_params, priority=priority, add_special_tokens=False
+                [prompt],
+                sampling_params,
+                priority=priority,
+                add_special_tokens=False,
+                markers=chat.call_markers(offered),
             )
 
         return self._stream(validate, request_id)

@@ -55,6 +55,10 @@ class ChatTemplate:
     def dialect(self, tools: Tools) -> Dialect:
         return self._dialect(self._source(tools))
 
+    def call_markers(self, tools: Tools, template: str | None = None) -> tuple[str, ...]:
+        """What a reply must keep for its calls to be read, even if it skips special tokens."""
+        return self._dialect(template or self._source(tools)).calls.MARKERS if tools.functions else ()
+
     def render(
         self,
         messages: object,

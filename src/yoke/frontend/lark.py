@@ -19,6 +19,8 @@ _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 # The keywords whose values are schemas by name, and those whose values are not schemas.
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _DATA = ("const", "enum", "default", "examples")
+_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+_LARGEST_NUMBER = 10**18
 
 
 class _Structure(msgspec.Struct):
@@ -36,7 +38,7 @@ def grammar(params: StructuredOutputsParams, tokenizer: Tokenizer) -> str:
     from llguidance import regex_to_lark
 
     if params.regex is not None:
-        return f"start: /{regex_to_lark(params.regex)}/" if params.regex else 'start: ""'
+        return f"start: /{regex_to_lark(_bounded(params.regex))}/" if params.regex else 'start: ""'
     if params.choice is not None:
         # One terminal, as the parser limits a rule's alternatives.
         return f"start: CHOICE\nCHOICE: {' | '.join(map(_quote, params.choice))}"
@@ -69,7 +71,9 @@ def json(schema: Any, style: StructuredOutputsParams | None = None, *, lenient: 
     try:
         text = jsonlib.dumps(schema, ensure_ascii=False, allow_nan=False)
         schema = jsonlib.loads(checks.text("The JSON schema", text, limits.MAX_GRAMMAR_LENGTH))  # a copy
-        _close_objects(schema, style.disable_additional_properties if style else None)
+        parts = _subschemas(schema)
+        _simplify(parts)
+        _close_objects(parts, style.disable_additional_properties if style else None)
         if not isinstance(own := schema.get("x-guidance", {}), dict):
             raise checks.invalid("x-guidance", "an object", own)
         schema["x-guidance"] = options | own
@@ -117,9 +121,26 @@ def _parse(what: str, text: str) -> Any:
         raise RequestError(f"{what} is not valid JSON: {error}.") from None
 
 
-def _close_objects(schema: dict[str, Any], wanted: bool | None) -> None:
+def _bounded(pattern: str) -> str:
+    if (count := pattern.count("?") + pattern.count("*")) > limits.MAX_OPTIONAL_PARTS:
+        raise RequestError(f"A pattern has ? or * {count} times; the limit is {limits.MAX_OPTIONAL_PARTS}.")
+    return pattern
+
+
+def _simplify(parts: list[dict[str, Any]]) -> None:
+    """Schema generators write rules that say next to nothing, and that llguidance would refuse."""
+    for part in parts:
+        if isinstance(part.get("pattern"), str):
+            _bounded(part["pattern"])
+        if part.get("propertyNames") == {"type": "string"}:
+            del part["propertyNames"]
+        for key, sign in _BOUNDS.items():  # the range of a 64-bit type, say
+            if isinstance(bound := part.get(key), int | float) and sign * bound > _LARGEST_NUMBER:
+                part[key] = sign * _LARGEST_NUMBER
+
+
+def _close_objects(parts: list[dict[str, Any]], wanted: bool | None) -> None:
     """Objects that list their properties get no others, unless they say so. Models would invent some."""
-    parts = _subschemas(schema)
     if wanted or (wanted is None and not any(map(_needs_open_objects, parts))):
         for part in parts:
             if part.get("properties"):
@@ -128,15 +149,16 @@ def _close_objects(schema: dict[str, Any], wanted: bool | None) -> None:
 
 def _needs_open_objects(part: dict[str, Any]) -> bool:
     """Whether closing objects might leave no reply, or let one through that the schema forbids."""
-    listed, required = part.get("properties"), part.get("required")
+    listed, required, least = part.get("properties"), part.get("required"), part.get("minProperties", 0)
     # Each of these describes the same value, and none knows the others' properties.
-    descriptions = bool(listed or required) + len(part.keys() & {"anyOf", "oneOf", "$ref"})
+    descriptions = bool(listed or required or least) + len(part.keys() & {"anyOf", "oneOf", "$ref"})
+    descriptions += bool(listed and part.keys() & {"enum", "const"})
     if isinstance(joined := part.get("allOf"), list):
         descriptions += len(joined)
     return (
         descriptions > 1
         or ("oneOf" in part and "discriminator" not in part)
-        or "minProperties" in part
+        or (isinstance(listed, dict) and isinstance(least, int | float) and least > len(listed) > 0)
         or (
             isinstance(listed, dict)
             and isinstance(required, list)

@@ -19,6 +19,7 @@ MAX_ECHOED_TOKENS = 2**22
 
 MAX_GRAMMAR_LENGTH = 2**19  # characters of a schema, a pattern or a grammar
 MAX_ALTERNATIVES = 16384  # in `choice`
+MAX_OPTIONAL_PARTS = 4096  # of a pattern; llguidance's memory grows as the square of a run of them
 # GBNF is translated in Python, in time that grows as the product of these two.
 MAX_GBNF_LENGTH = 2**16
 MAX_GBNF_RULES = 512

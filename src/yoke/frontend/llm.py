@@ -18,6 +18,7 @@ from yoke.frontend.generation import Generation
 from yoke.frontend.outputs import OutputReader, RequestOutput
 from yoke.frontend.params import SamplingParams
 from yoke.frontend.prompts import Prompt, split_prompts
+from yoke.frontend.replies.tools import read_tools
 from yoke.frontend.unsupported import refuse_unsupported
 from yoke.frontend.validator import Request
 from yoke.keywords import engine_config
@@ -52,7 +53,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. Nothing runs unless every prompt is valid."""
         refuse_unsupported({"lora_request": lora_request})
-        requests = self._validate(split_prompts(prompts), sampling_params, priority, add_special_tokens=True)
+        requests = self._validate(split_prompts(prompts), sampling_params, priority)
         return self._run(requests, use_tqdm)
 
     def chat(
@@ -71,11 +72,11 @@ class LLM:
     ) -> list[RequestOutput]:
         """One output for each conversation, in order."""
         refuse_unsupported({"lora_request": lora_request})
-        entries = checks.items("messages", messages)
+        entries, offered = checks.items("messages", messages), read_tools(tools)
         prompts = [
             self._frontend.chat.render(
                 conversation,
-                tools=tools,
+                tools=offered,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 variables=chat_template_kwargs,
@@ -85,8 +86,10 @@ class LLM:
         ]
         for prompt in prompts:
             prompt["mm_processor_kwargs"] = mm_processor_kwargs or {}
+        markers = self._frontend.chat.call_markers(offered, chat_template)
         # The template has written the special tokens.
-        return self._run(self._validate(prompts, sampling_params, None, add_special_tokens=False), use_tqdm)
+        requests = self._validate(prompts, sampling_params, None, add_special_tokens=False, markers=markers)
+        return self._run(requests, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers' object."""
@@ -106,7 +109,7 @@ class LLM:
         self.shutdown()
 
     def _validate(
-        self, prompts: list[Any], params: Params, priority: Sequence[int] | None, add_special_tokens: bool
+        self, prompts: list[Any], params: Params, priority: Sequence[int] | None, **options: Any
     ) -> list[Request]:
         settings = zip(
             _for_each("sampling_params", params, len(prompts)),
@@ -117,7 +120,7 @@ class LLM:
         # Neighbours with equal settings share one check of them, and one copy.
         for (shared, rank), group in groupby(zip(settings, prompts, strict=True), key=lambda pair: pair[0]):
             requests += self._frontend.validator.requests(
-                [prompt for _, prompt in group], shared, priority=rank, add_special_tokens=add_special_tokens
+                [prompt for _, prompt in group], shared, priority=rank, **options
             )
         return requests
 

@@ -128,10 +128,9 @@ def _call(call: _ToolCall) -> dict[str, Any]:
     if isinstance(arguments, str):
         try:
             arguments = msgspec.json.decode(arguments, type=dict[str, Any] | None) or {}
-        except (ValueError, RecursionError) as error:
-            raise RequestError(
-                f"A tool call's arguments must be a JSON object: {error}.", "messages"
-            ) from None
+        except (ValueError, RecursionError):
+            # Models write such calls and clients send them back. A refusal would end that chat for good.
+            arguments = {"arguments": arguments}
     check_depth("messages", arguments)
     plain = {"type": "function", "function": {"name": call.function.name, "arguments": arguments}}
     return plain | {"id": call.id} if call.id else plain

@@ -14,6 +14,7 @@ _IDLE_VALUES: dict[str, tuple[Any, ...]] = {
     "logits_processors": ([],),
     "lora_request": (),
     "modalities": (["text"],),
+    "moderation": (),
     "prompt_embeds": (),
     "suffix": ("",),
     "thinking_token_budget": (),

@@ -3,13 +3,13 @@
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from io import BytesIO
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from yoke.errors import RequestError
 from yoke.frontend import limits
+from yoke.frontend.images.hazards import open_file
 
 # Pillow reads many more, with decoders that see little use or that start other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
@@ -79,8 +79,8 @@ def _from_array(array: np.ndarray) -> Image.Image:
 
 def _from_file(data: bytes) -> Image.Image:
     try:
-        return Image.open(BytesIO(data), formats=_FORMATS)
-    except UnidentifiedImageError:
+        return open_file(data, _FORMATS)
+    except (UnidentifiedImageError, struct.error):
         kind = "a HEIC file" if data[4:12] in _HEIC_BRANDS else "damaged or of another format"
         raise ValueError(f"it is {kind}, and Yoke reads {', '.join(_FORMATS)}") from None
     except Image.DecompressionBombError:

@@ -6,7 +6,6 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import Any
-from urllib.parse import unquote
 
 import aiohttp
 
@@ -18,6 +17,8 @@ _NAT64, _GLOBAL_UNICAST = ip_network("64:ff9b::/96"), ip_network("2000::/3")
 # Special all the same: the IETF's block, which some Pythons call global, and Azure's service for its guests.
 _NOT_PUBLIC = (ip_network("192.0.0.0/24"), ip_network("168.63.129.16/32"))
 _BASE64 = bytes.maketrans(b"-_", b"+/")
+# Not by `unquote`, which takes fifty bytes of memory for each escape.
+_ESCAPES = {form % byte: bytes([byte]) for byte in b"+/= \r\n" for form in (b"%%%02x", b"%%%02X")}
 
 
 class _PrivateAddressError(OSError):
@@ -62,7 +63,10 @@ def _inline(number: int, url: str) -> bytes:
         if not header.lower().endswith(";base64"):
             raise ValueError("it must begin like data:image/png;base64,")
         # Line breaks, escapes, the URL-safe letters and missing padding all occur.
-        letters = unquote(payload).encode("ascii").translate(_BASE64, b" \t\r\n").rstrip(b"=")
+        letters = payload.encode("ascii")
+        for escape, letter in _ESCAPES.items() if "%" in payload else ():
+            letters = letters.replace(escape, letter)
+        letters = letters.translate(_BASE64, b" \t\r\n").rstrip(b"=")
         return binascii.a2b_base64(letters + b"=" * (-len(letters) % 4), strict_mode=True)
     except ValueError as error:
         raise RequestError(f"Image {number} is not a valid data URL in base64: {error}") from None

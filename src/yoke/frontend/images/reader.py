@@ -6,7 +6,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from yoke.config import EngineConfig
 from yoke.errors import RequestError, StartError
@@ -14,9 +13,6 @@ from yoke.frontend import limits
 from yoke.frontend.images.sizing import MAX_ASPECT, Sizing
 from yoke.image import Image
 from yoke.model_config import Vision
-
-if TYPE_CHECKING:
-    from PIL.Image import Image as Picture
 
 _FIELD = "multi_modal_data"
 
@@ -28,7 +24,7 @@ class Layout:
     """A prompt's images before they are decoded, when it is still cheap to refuse."""
 
     tokens: list[int]  # with one placeholder for each image
-    pictures: list["Picture"]
+    sources: list[object]  # not kept open, as a header may unpack to many times its file's size
     places: list[int]  # of the placeholders
     counts: list[int]  # of the tokens that each stands for
     sizing: Sizing
@@ -76,20 +72,28 @@ class ImageReader:
             return None
         sizing = self._sizing.updated(options)
         with _naming_the_field():
-            pictures = self._open(sources)
+            sources, sizes = self._measure(sources)
         # A quarter turn, which decoding may bring, does not change a count.
-        counts = [math.prod(sizing.grid(picture.height, picture.width)) for picture in pictures]
+        counts = [math.prod(sizing.grid(height, width)) for width, height in sizes]
+        # The workers keep memory for the largest image that the engine's own bounds allow.
+        most = self._sizing.max_pixels // sizing.side**2
+        for number, (count, (width, height)) in enumerate(zip(counts, sizes, strict=True), 1):
+            if count > max(most, math.prod(self._sizing.grid(height, width))):
+                raise RequestError(
+                    f"With these bounds image {number} takes {count} tokens; the limit is {most} "
+                    "(see --mm-processor-kwargs).",
+                    "mm_processor_kwargs",
+                )
         places = [place for place, token in enumerate(tokens) if token == placeholder]
-        return Layout(tokens, pictures, places, counts, sizing)
+        return Layout(tokens, sources, places, counts, sizing)
 
     def decode(self, layout: Layout) -> tuple[Image, ...]:
-        """It takes the pictures out of the layout, so that each is freed once it is resized."""
-        from yoke.frontend.images.decode import upright_rgb
+        from yoke.frontend.images.decode import open_image, upright_rgb
 
         images, growth, side = [], 0, layout.sizing.side
         for number, (place, count) in enumerate(zip(layout.places, layout.counts, strict=True), 1):
             with _decoding, _naming_the_field():
-                picture = upright_rgb(number, layout.pictures.pop(0))
+                picture = upright_rgb(number, open_image(number, layout.sources[number - 1]))
                 rows, columns = layout.sizing.grid(picture.height, picture.width)
                 if rows * columns != count:
                     raise RequestError(f"Image {number} is not of the size that its header gives.")
@@ -101,7 +105,8 @@ class ImageReader:
             growth += count - 1
         return tuple(images)
 
-    def _open(self, sources: list[object]) -> list["Picture"]:
+    def _measure(self, sources: list[object]) -> tuple[list[object], list[tuple[int, int]]]:
+        """The sources, with files in the place of URLs, and the width and height of each."""
         # Not at the top, where Pillow, numpy and aiohttp would delay every start.
         from yoke.frontend.images.decode import open_image
         from yoke.frontend.images.fetch import read_urls
@@ -109,19 +114,19 @@ class ImageReader:
         numbered = dict(enumerate(sources, 1))
         urls = {number: source for number, source in numbered.items() if isinstance(source, str)}
         numbered |= read_urls(urls, self._allow_private)
-        pictures = [open_image(number, source) for number, source in numbered.items()]
-        for number, picture in enumerate(pictures, 1):
-            if max(picture.size) > MAX_ASPECT * min(picture.size):
+        sizes = [open_image(number, source).size for number, source in numbered.items()]
+        for number, (width, height) in enumerate(sizes, 1):
+            if max(width, height) > MAX_ASPECT * min(width, height):
                 raise RequestError(
-                    f"Image {number} has {picture.width} x {picture.height} pixels. One side may be at most "
+                    f"Image {number} has {width} x {height} pixels. One side may be at most "
                     f"{MAX_ASPECT} times the other."
                 )
-        pixels = sum(picture.width * picture.height for picture in pictures)
+        pixels = sum(map(math.prod, sizes))
         if pixels > limits.MAX_PROMPT_IMAGE_PIXELS:
             raise RequestError(
                 f"Together the images have {pixels} pixels; the limit is {limits.MAX_PROMPT_IMAGE_PIXELS}."
             )
-        return pictures
+        return list(numbered.values()), sizes
 
 
 @contextmanager

@@ -20,7 +20,7 @@ def constrain(
     if not tools.required:
         if answer and answer.kind in ("json", "json_object") and tools.functions:
             start += f" | {lark.json({'type': 'object'} if answer.json_object else answer.json, answer)}"
-        elif not answer and any(function.strict for function in tools.functions.values()):
+        elif not answer and tools.strict:
             start = _free_text_or_calls(opening, tokenizer)
         else:
             return answer

@@ -6,7 +6,7 @@ from typing import Any
 from yoke.frontend.replies import json_call
 from yoke.frontend.replies.format import Fixed, Format
 from yoke.frontend.replies.pieces import Pieces
-from yoke.frontend.replies.scanner import Scanner, Wait, discard
+from yoke.frontend.replies.scanner import Scanner, Wait
 from yoke.frontend.replies.tools import Function, Tools
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -30,6 +30,12 @@ class Hermes(Format):
     def read_calls(self, scan: Scanner, out: Pieces, tools: Tools) -> Wait[None]:
         calls = out.calls
         yield from scan.take(OPEN)
-        yield from json_call.read(scan, out)
-        if out.calls > calls and (yield from scan.before(self.MARKERS, discard)) == CLOSE:
+        while (yield from json_call.read(scan, out)):  # some models put all their calls in one tag
+            yield from scan.token(",")
+        if out.calls == calls:
+            return
+        rest: list[str] = []
+        if (yield from scan.before(self.MARKERS, rest.append)) == CLOSE:
             yield from scan.take(CLOSE)
+        elif text := "".join(rest).lstrip("}]"):  # the tag was never closed, so this may be prose
+            out.content(f"\n{text.lstrip()}")

@@ -44,8 +44,11 @@ class Llama(Format):
         for message in messages:
             if len(calls := message.get("tool_calls", ())) > 1:
                 adapted += waiting.values()
-                turns = [message | {"tool_calls": [call]} for call in calls]
-                waiting = {call.get("id", place): turns[place] for place, call in enumerate(calls)}
+                waiting = {}
+                for place, call in enumerate(calls):
+                    turn = {"role": "assistant", "content": ""} if place else message
+                    key = call.get("id", place)
+                    waiting[place if key in waiting else key] = turn | {"tool_calls": [call]}
                 continue
             if waiting and message["role"] == "tool":
                 key = message.get("tool_call_id")

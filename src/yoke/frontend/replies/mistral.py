@@ -45,7 +45,9 @@ class Mistral(Format):
             out.call(name)
             yield from scan.before((_ARGS, "{"), discard)
             yield from scan.take(_ARGS)
-            yield from json_call.read_arguments(scan, out.arguments)
+            yield from scan.spaces()
+            if (yield from scan.peek()) != "[":  # the next call, after one with no arguments
+                yield from json_call.read_arguments(scan, out.arguments)
             out.end_call()
 
     def new_id(self) -> str:
@@ -53,7 +55,9 @@ class Mistral(Format):
 
     def adapt(self, messages: list[Message]) -> list[Message]:
         """A conversation may hold ids from another model, or none."""
-        for message in messages:
+        for place, message in enumerate(messages):
+            # The older templates write the tools before every message that equals the user's last.
+            message["place"] = place
             if message["role"] == "tool":
                 message["tool_call_id"] = _short(message.get("tool_call_id", ""))
             for call in message.get("tool_calls", ()):

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from yoke.frontend.lark import TEXT
 from yoke.frontend.replies.format import Fixed, Format, json_of
 from yoke.frontend.replies.hermes import CLOSE, OPEN
 from yoke.frontend.replies.pieces import Pieces
@@ -19,7 +20,11 @@ from yoke.frontend.replies.tools import NAME, NOTES, Function, Tools, lists_para
 
 _FUNCTION, _END_FUNCTION = "<function=", "</function>"
 _PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
-_AFTER_VALUE = (f"\n{_END_PARAMETER}", _END_PARAMETER, f"\n{_PARAMETER}", f"\n{_END_FUNCTION}")
+# Within a line, the closing tag may be a value's own text, so it counts only before another tag.
+_AFTER_VALUE = (
+    *(f"\n{tag}" for tag in (_END_PARAMETER, _PARAMETER, _END_FUNCTION)),
+    *(_END_PARAMETER + gap + tag for gap in ("", " ", "\n", "\n\n") for tag in (_PARAMETER, _END_FUNCTION)),
+)
 
 _BREADTH = 64  # how far a schema is searched for types, which happens between tokens
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # as the templates show past calls
@@ -39,8 +44,8 @@ class QwenCoder(Format):
     MARKERS = (OPEN, CLOSE)
     FRAME = ("\n", f"\n{CLOSE}\n{OPEN}\n", f"\n{CLOSE}")
     RULES = (
-        r"VALUE: (/(?s:.*)/ & ~/(?s:.*)(<\/parameter>|\n<parameter=|\n<\/function>)(?s:.*)/)"
-        r' "\n</parameter>\n"'
+        f"AFTER_VALUE: {' | '.join(map(json.dumps, _AFTER_VALUE))}\n"
+        rf'VALUE: ({TEXT} & ~({TEXT} AFTER_VALUE {TEXT})) "\n{_END_PARAMETER}\n"'
     )
 
     def fits(self, template: str) -> bool:
@@ -67,8 +72,11 @@ class QwenCoder(Format):
         return f"{head} {body} {fixed(_END_FUNCTION)}"
 
     def read_calls(self, scan: Scanner, out: Pieces, tools: Tools) -> Wait[None]:
-        yield from scan.take(OPEN)
+        tagged = yield from scan.take(OPEN)
         if not (yield from scan.token(_FUNCTION)) or not NAME.fullmatch(name := (yield from _label(scan))):
+            return
+        # Without the outer tag it may be prose, and no grammar has held it to its schema.
+        if not tagged and (name not in tools.functions or tools.strict):
             return
         out.call(name)
         yield from scan.spaces()
@@ -129,6 +137,7 @@ def _types(schema: object, root: dict[str, Any]) -> set[str]:
         names = (name for name in _listed(entry, "type") if isinstance(name, str))
         types.update("number" if name == "integer" else name for name in names)
         types.update(_TYPES[type(value)] for value in _listed(entry, "enum"))
+        types.update([_TYPES[type(entry["const"])]] if "const" in entry else [])
         pending += _listed(entry, "anyOf") + _listed(entry, "oneOf") + _listed(entry, "allOf")
         if isinstance(reference := entry.get("$ref"), str):
             group, _, name = reference.removeprefix("#/").partition("/")

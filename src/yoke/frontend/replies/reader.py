@@ -29,7 +29,7 @@ class Reader:
         next(self._parser, None)
         if finish_reason:
             # What a reply that was cut short still holds is the beginning of markup, and is never shown.
-            if finish_reason == "stop" and not (isinstance(stop_reason, str) and self._out.in_call):
+            if finish_reason == "stop" and (stop_reason is None or not self._out.in_call):
                 self._scan.end()
                 next(self._parser, None)
             if self._scan.settled and not self._in_reasoning:

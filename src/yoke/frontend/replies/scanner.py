@@ -134,4 +134,5 @@ def _pattern(markers: tuple[str, ...]) -> re.Pattern[str]:
     """Matches a marker, as group 1, or else the beginning of one at the end of the text."""
     beginnings = {marker[:length] for marker in markers for length in range(len(marker))}
     whole, partial = ("|".join(map(re.escape, texts)) for texts in (markers, beginnings))
-    return re.compile(rf"({whole})|(?:{partial})\Z")
+    initials = re.escape("".join({marker[0] for marker in markers}))  # so that plain text is passed quickly
+    return re.compile(rf"(?![^{initials}])(?:({whole})|(?:{partial})\Z)")

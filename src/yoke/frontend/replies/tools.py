@@ -53,6 +53,10 @@ class Tools:
     required: bool = False
     parallel: bool = True
 
+    @property
+    def strict(self) -> bool:
+        return any(function.strict for function in self.functions.values())
+
 
 def read_tools(tools: object, choice: object = "auto", parallel: bool = True) -> Tools:
     """From `tools`, `tool_choice` and `parallel_tool_calls`, as chat completions spell them."""
