@@ -8,7 +8,7 @@ import transformers
 from dialects import FAMILIES, HERMES_CALL, template
 
 OSLO, LIMA = {"city": "Oslo", "days": 2}, {"city": "Lima", "days": 1}
-SPECIAL = ["<|im_end|>", "[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]", "<s>"]
+SPECIAL = ["<|im_end|>", "[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]", "<s>", "<|python_tag|>"]
 
 # From a cue to the tokens of its reply. No token comes twice.
 SCRIPTS = {

@@ -233,8 +233,8 @@ def test_a_lenient_schema_keeps_what_can_be_enforced(accepts):
 
 
 def test_a_long_chain_of_rules_neither_kills_the_process_nor_holds_the_gil(grammars):
-    rules = "".join(f'r{n}: ((("a" r{n + 1})?)?)?\n' for n in range(4000))
-    shape, done = StructuredOutputsParams(grammar=f'start: r0\n{rules}r4000: "b"'), []
+    rules = "".join(f'r{n}: ((("a" r{n + 1})?)?)?\n' for n in range(8000))
+    shape, done = StructuredOutputsParams(grammar=f'start: r0\n{rules}r8000: "b"'), []
     grammars.index()
     thread = threading.Thread(target=lambda: done.append(grammars.matcher(shape)))
     thread.start()

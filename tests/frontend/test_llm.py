@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import scripted
 from folders import SMOL, variant
 from serving import all_end
 from transformers import AutoTokenizer
@@ -147,18 +148,19 @@ def test_an_unknown_keyword_is_named():
 
 def test_a_script_needs_no_guard_and_leaves_no_worker(tmp_path):
     (tmp_path / "script.py").write_text("""
-import json, psutil
+import json, psutil, sys
 from yoke import LLM, SamplingParams
 
-collected = LLM("gpt2")
+collected = LLM(sys.argv[1])
 del collected
 assert not psutil.Process().children()
-llm = LLM("gpt2")
-text = llm.generate("One, two, three,", SamplingParams(temperature=0, max_tokens=1))[0].outputs[0].text
+llm = LLM(sys.argv[1])
+text = llm.generate("@plain", SamplingParams(temperature=0, max_tokens=1))[0].outputs[0].text
 print(json.dumps([text, [child.pid for child in psutil.Process().children()]]))
 """)
-    result = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
+    command = [sys.executable, tmp_path / "script.py", scripted.save(tmp_path / "model")]
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
     text, workers = json.loads(result.stdout)
-    assert text == " four" and workers
+    assert text == "Hello" and workers
     assert all_end([psutil.Process(pid) for pid in workers if psutil.pid_exists(pid)])

@@ -90,6 +90,17 @@ def test_strict_tools_leave_text_free_and_hold_calls_to_their_schema(vocabulary,
     assert not allows(vocabulary, family, tools, bad)
 
 
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("llama3_json", '<|python_tag|>{"name": "clock", "parameters": {}}'),
+        ("mistral-array", '[TOOL_CALLS] [{"name": "clock", "arguments": {}}]'),
+    ],
+)
+def test_a_strict_call_may_begin_as_its_models_begin_one(vocabulary, family, text):
+    assert allows(vocabulary, family, read_tools([{"function": CLOCK | {"strict": True}}]), text)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_required_call_may_hold_markup_in_a_string(vocabulary, family):
     tools = read_tools(

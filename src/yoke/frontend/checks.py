@@ -55,7 +55,9 @@ def items(name: str, value: object, most: float = math.inf) -> list[Any]:
 
 def token_ids(name: str, ids: list[Any], vocab_size: int) -> list[int]:
     if set(map(type, ids)) != {int}:
-        ids = [integer(name, token) for token in ids]
+        for sample in dict(zip(map(type, ids), ids, strict=True)).values():  # one of each type
+            integer(name, sample)
+        ids = list(map(int, ids))
     for token in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= token < vocab_size:
             raise RequestError(

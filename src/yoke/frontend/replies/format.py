@@ -19,6 +19,7 @@ class Format(ABC):
     MARKERS: ClassVar[tuple[str, ...]]  # those that a tokenizer may hold as special tokens
     # What a grammar puts after the opening, between calls (None if a reply has only one), and after them.
     FRAME: ClassVar[tuple[str, str | None, str]]
+    HABIT: ClassVar[str] = ""  # what some models write after the opening; to forbid it would derail them
     RULES: ClassVar[str] = ""  # Lark that `grammar` refers to
 
     @abstractmethod

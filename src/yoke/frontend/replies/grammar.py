@@ -26,9 +26,10 @@ def constrain(
             return answer
     first, between, last = calls.FRAME
     more = f"({fixed(between)} call)*" if between is not None and tools.parallel else ""
+    habit = f"({fixed(calls.HABIT)})?" if calls.HABIT else ""
     rules = [
         start,
-        f"calls: {fixed(first)} call {more} {fixed(last)}",
+        f"calls: {habit} {fixed(first)} call {more} {fixed(last)}",
         f"call: {' | '.join(calls.grammar(function, fixed) for function in tools.functions.values())}",
         calls.RULES,
     ]

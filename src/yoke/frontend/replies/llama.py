@@ -15,6 +15,7 @@ class Llama(Format):
     OPENINGS = ("",)
     MARKERS = ()  # the tag says nothing that the object does not
     FRAME = ("", None, "")
+    HABIT = _TAG
     RULES = json_call.RULES
 
     def fits(self, template: str) -> bool:

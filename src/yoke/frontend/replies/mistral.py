@@ -67,6 +67,7 @@ class Mistral(Format):
 
 class MistralArray(Mistral):
     FRAME = ("[", ", ", "]")
+    HABIT = " "
     RULES = json_call.RULES
 
     def fits(self, template: str) -> bool:
