@@ -28,6 +28,7 @@ class Server:
     log_path: Path
     api_key: str | None
     host: str = "127.0.0.1"
+    uds: Path | None = None
 
     @property
     def url(self):
@@ -51,6 +52,9 @@ class Server:
             headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         connection = http.client.HTTPConnection(self.host, self.port, timeout=120)
+        if self.uds:
+            connection.sock = socket.socket(socket.AF_UNIX)
+            connection.sock.connect(str(self.uds))
         connection.request(method or ("GET" if body is None else "POST"), path, data, headers)
         return connection
 

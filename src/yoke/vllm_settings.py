@@ -183,7 +183,7 @@ _TABLE: list[tuple[str, Rule]] = [
         "data_parallel_size/-dp data_parallel_size_local/-dpl data_parallel_address/-dpa "
         "data_parallel_rpc_port/-dpp data_parallel_backend/-dpb data_parallel_rank/-dpn "
         "data_parallel_start_rank/-dpr data_parallel_hybrid_lb? decode_context_parallel_size/-dcp",
-        Ignored("one replica runs, on -tp times -pp devices; raise those to use more"),
+        Ignored("one replica runs, on -tp times -pp devices, and others stay idle; raise -tp to use them"),
     ),
     (
         "enable_expert_parallel?/-ep enable_eplb? eplb_config all2all_backend",
@@ -206,7 +206,8 @@ _TABLE: list[tuple[str, Rule]] = [
     ),
     # Requests and replies
     (
-        "enable_auto_tool_choice? enable_reasoning? enable_prompt_tokens_details?",
+        "enable_auto_tool_choice? enable_reasoning? enable_prompt_tokens_details? "
+        "exclude_tools_when_tool_choice_none?",
         Ignored("this is always on"),
     ),
     (
@@ -217,10 +218,7 @@ _TABLE: list[tuple[str, Rule]] = [
     ("trust_request_chat_template?", Ignored("a request that brings a template is refused")),
     ("logprobs_mode", Refused("logprobs are those of the raw logits", ("raw_logprobs",))),
     ("response_role", Refused("replies come from the assistant", ("assistant",))),
-    (
-        "return_tokens_as_token_ids? enable_force_include_usage? exclude_tools_when_tool_choice_none?",
-        Refused("each request says this for itself"),
-    ),
+    ("return_tokens_as_token_ids? enable_force_include_usage?", Refused("each request says this for itself")),
     ("enable_prompt_embeds? enable_mm_embeds?", Refused("prompts are text, token ids and images")),
     ("allowed_media_domains*", Refused("images are fetched from any public address")),
     ("allowed_local_media_path", Ignored("a request that names a file is refused")),
@@ -233,8 +231,8 @@ _TABLE: list[tuple[str, Rule]] = [
     (
         "host port uds root_path served_model_name* api_key* ssl_certfile ssl_keyfile ssl_ca_certs "
         "ssl_cert_reqs allowed_origins* allowed_methods* allowed_headers* allow_credentials? "
-        "disable_log_stats? enable_log_requests? shutdown_timeout",
-        Ignored("outside the server there is no use for it"),
+        "nul_delimiter? disable_log_stats? enable_log_requests? shutdown_timeout",
+        Ignored("`yoke serve` uses it, but `LLM` and the other commands run no server"),
     ),
     (
         "disable_log_requests? max_log_len enable_log_outputs? uvicorn_log_level log_config_file "
@@ -247,11 +245,15 @@ _TABLE: list[tuple[str, Rule]] = [
         Ignored("/metrics has all the figures there are"),
     ),
     (
-        "disable_fastapi_docs? enable_offline_docs? enable_request_id_headers? enable_ssl_refresh? "
+        "disable_fastapi_docs? enable_offline_docs? enable_request_id_headers? "
         "enable_tokenizer_info_endpoint? h11_max_incomplete_event_size h11_max_header_count",
         Ignored("the server has no such option"),
     ),
     ("enable_metrics? output_tmp_dir", Ignored("run-batch listens nowhere, and writes only its output")),
+    (
+        "enable_ssl_refresh?",
+        Ignored("certificates are read once, so restart the server when they are renewed"),
+    ),
     ("ssl_ciphers", Refused("TLS uses Python's default ciphers")),
 ]
 

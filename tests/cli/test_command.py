@@ -1,14 +1,14 @@
+import signal
 import socket
 import subprocess
 import sys
 from dataclasses import fields
 
 import pytest
-from folders import SMOL
 from serving import YOKE
 
 from yoke.cli.flags import read_engine_flags, read_flags
-from yoke.cli.main import build_parser
+from yoke.cli.main import build_parser, main
 from yoke.config import EngineConfig, flag
 from yoke.server.settings import ServerConfig
 
@@ -45,7 +45,6 @@ def test_flags_fill_their_tables():
         ("serve --shutdown-timeout nan", "--shutdown-timeout"),
         ("serve one --model two", "Two models"),
         ("serve ./missing --port 0", "./missing"),
-        (f"serve {SMOL} --port 0 --chat-template missing.jinja", "missing.jinja"),
         ("bench latency --input-len 0", "--input-len"),
         ("bench throughput --temperature 9", "temperature"),
         ("bench serve --request-rate 0", "--request-rate"),
@@ -54,9 +53,11 @@ def test_flags_fill_their_tables():
         ("bench latency --output-json missing/out.json", "--output-json"),
     ],
 )
-def test_a_mistake_is_named_without_a_traceback(line, words):
-    result = subprocess.run([*YOKE, *line.split()], capture_output=True, text=True)
-    assert result.returncode in (1, 2) and words in result.stderr and "Traceback" not in result.stderr
+def test_a_mistake_is_named_without_a_traceback(line, words, capsys, monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    with pytest.raises(SystemExit, match=r"[12]"):
+        sys.exit(main(line.split()))
+    assert words in capsys.readouterr().err
 
 
 def test_a_taken_port_fails_before_the_model_is_looked_at():

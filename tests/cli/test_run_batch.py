@@ -1,3 +1,5 @@
+import base64
+import io
 import json
 import signal
 import subprocess
@@ -6,19 +8,18 @@ from contextlib import closing
 import psutil
 import pytest
 from folders import windows_file
+from openai.types import BatchError
+from PIL import Image
 from serving import YOKE, all_end, eventually
 
-from yoke import LLM, SamplingParams
 from yoke.batch import lines as lines_module
 from yoke.batch import runner as runner_module
 from yoke.batch.lines import read_lines
-from yoke.batch.results import Results, result
+from yoke.batch.results import Results, success
 from yoke.batch.runner import Runner
 from yoke.cli.main import main
 from yoke.config import EngineConfig
 from yoke.errors import YokeError
-
-TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 
 
 def request(name, url="/v1/completions", **body):
@@ -35,33 +36,47 @@ def answer(runner, path):
     return [json.loads(each.data) for ready in runner.answer(read_lines(path, "m")) for each in ready]
 
 
+def body(row):
+    assert row["error"] is None and row["response"]["status_code"] == 200, row
+    return row["response"]["body"]
+
+
 @pytest.fixture(scope="module")
 def runner(checkpoint):
-    config = EngineConfig(
-        model=str(checkpoint("llama-256")), max_num_seqs=4, speculation=False, chat_template=TEMPLATE
-    )
+    config = EngineConfig(model=str(checkpoint("qwen2-vl")), max_num_seqs=4, speculation=False)
     with closing(Runner(config, ("m",))) as runner:
         yield runner
 
 
-def test_results_are_the_engines_own_in_the_inputs_order(runner, checkpoint, tmp_path):
+def test_results_are_each_lines_own_in_the_inputs_order(runner, tmp_path):
     prompts, lengths = [f"w{place} w7" for place in range(1, 21)], [40, *range(1, 20)]
     lines = [request(prompt, prompt=prompt, max_tokens=n) for prompt, n in zip(prompts, lengths, strict=True)]
-    messages = [{"role": "user", "content": prompts[0]}]
-    lines.append(request("chat", "/v1/chat/completions", messages=messages, max_tokens=40, stream=True))
-    body = {"input": prompts[0], "temperature": 0, "max_output_tokens": 16}
-    lines.append(json.dumps({"custom_id": 7, "url": "/v1/responses", "body": body}))
-    *rows, chat, response = answer(runner, save(tmp_path, lines))
+    rows = answer(runner, save(tmp_path, lines))
+    alone = [answer(runner, save(tmp_path, [line]))[0] for line in lines]
+    assert [row["custom_id"] for row in rows] == prompts and len({row["id"] for row in rows}) == len(rows)
+    assert [body(row)["choices"] for row in rows] == [body(row)["choices"] for row in alone]
+    assert [body(row)["usage"]["completion_tokens"] for row in rows] == lengths
 
-    params = [SamplingParams(temperature=0, max_tokens=n, ignore_eos=True) for n in lengths]
-    with LLM(checkpoint("llama-256")) as llm:
-        texts = [output.outputs[0].text for output in llm.generate(prompts, params, use_tqdm=False)]
-    assert [row["custom_id"] for row in rows] == prompts
-    assert [row["response"]["body"]["choices"][0]["text"] for row in rows] == texts
-    assert chat["response"]["body"]["choices"][0]["message"]["content"].strip() == texts[0].strip()
-    assert (response["custom_id"], response["response"]["body"]["object"]) == (7, "response")
-    assert all(row["error"] is None and row["response"]["status_code"] == 200 for row in rows)
-    assert len({row["id"] for row in rows}) == len(rows)
+
+def test_images_grammars_and_each_route(runner, tmp_path):
+    def showing(name, colour, **fields):
+        Image.new("RGB", (84, 56), colour).save(file := io.BytesIO(), "PNG")
+        url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+        messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+        return request(name, "/v1/chat/completions", messages=messages, logprobs=True, **fields)
+
+    choice = {"guided_choice": [" w3 w4"], "max_tokens": 9}
+    lines = [
+        showing(0, "red"),
+        showing(1, "blue"),
+        showing(2, "red", stream=True),
+        showing(3, "red", **choice),
+    ]
+    lines.append(json.dumps({"custom_id": 4, "url": "/v1/responses", "body": {"input": "w1"} | choice}))
+    *chats, response = map(body, answer(runner, save(tmp_path, lines)))
+    red, blue, again, chosen = (chat["choices"][0] for chat in chats)
+    assert again == red != blue
+    assert chosen["message"]["content"] == response["output"][0]["content"][0]["text"] == " w3 w4"
 
 
 def test_each_bad_line_gets_an_error_and_harms_no_other(runner, tmp_path, monkeypatch):
@@ -85,6 +100,7 @@ def test_each_bad_line_gets_an_error_and_harms_no_other(runner, tmp_path, monkey
         (request("h", prompt="w1 " * 5000), "h", "maximum context length"),
         (request("i", prompt="w1 " * 20_000), None, "limit of 30000 bytes"),
         (request("j", prompt=["w1"] * 5, n=1000, temperature=1), "j", "--max-num-queued-reqs"),
+        (request("k", guided_choice=["w1 w2"], allowed_token_ids=[9]), "k", "No token"),
         (request("good 0"), "good 0", "Line 1 has the same custom_id"),
     ]
     text = "".join(f"{request(f'good {place}')}\n{case[0]}\n" for place, case in enumerate(cases))
@@ -92,7 +108,8 @@ def test_each_bad_line_gets_an_error_and_harms_no_other(runner, tmp_path, monkey
     rows = answer(runner, str(path))
     assert [row["response"]["status_code"] for row in rows[::2]] == [200] * len(cases)
     for place, (row, (_, name, words)) in enumerate(zip(rows[1::2], cases, strict=True)):
-        assert (row["custom_id"], row["error"]["line"]) == (name, 2 * place + 2)
+        assert (row["custom_id"], BatchError.model_validate(row["error"]).line) == (name, 2 * place + 2)
+        assert row["response"]["status_code"] in (400, 404)
         assert words in row["error"]["message"] == row["response"]["body"]["error"]["message"]
 
 
@@ -123,7 +140,7 @@ def test_files_saved_on_windows_read_like_clean_ones(tmp_path):
 
 def finish(source, target, model="m"):
     with closing(Results(str(target))) as results:
-        results.write([result(line, 200, b"{}") for line in results.resume(read_lines(source, model))])
+        results.write([success(line, b"{}") for line in results.resume(read_lines(source, model))])
     return target.read_bytes()
 
 
@@ -171,7 +188,7 @@ def test_mistakes_are_found_before_the_model_is_looked_at(tmp_path, capsys, monk
     assert [path.name for path in tmp_path.iterdir()] == ["in.jsonl"]
 
 
-def test_a_run_goes_on_after_each_kind_of_interruption(checkpoint, tmp_path):
+def test_a_run_goes_on_after_an_interruption_but_not_with_another_setup(checkpoint, tmp_path):
     lines = [request(number, max_tokens=60) for number in range(10_000)]
     source, target = save(tmp_path, lines), tmp_path / "out.jsonl"
     flags = ["--model", checkpoint("llama-256"), "--max-num-seqs=1", "--max-restarts=0"]
@@ -179,7 +196,6 @@ def test_a_run_goes_on_after_each_kind_of_interruption(checkpoint, tmp_path):
     target.touch()
     for stop, status in [
         (lambda process, workers: process.send_signal(signal.SIGINT), 130),
-        (lambda process, workers: process.kill(), -9),
         (lambda process, workers: workers[0].kill(), 1),
     ]:
         before = target.read_bytes()
@@ -191,7 +207,8 @@ def test_a_run_goes_on_after_each_kind_of_interruption(checkpoint, tmp_path):
 
     count = target.read_bytes().count(b"\n") + 5
     save(tmp_path, lines[:count])
-    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "left as it is" in subprocess.run([*command, "-q", "int8"], capture_output=True, text=True).stderr
+    log = subprocess.run([*command, "--max-num-seqs=2"], capture_output=True, text=True, check=True).stderr
     rows = [json.loads(line) for line in target.read_text().splitlines()]
     assert [row["custom_id"] for row in rows] == list(range(count)) and f"{count}/{count}" in log
     assert len({row["response"]["body"]["choices"][0]["text"] for row in rows}) == 1

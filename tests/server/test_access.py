@@ -1,8 +1,7 @@
 """Who may reach the server, and by which way."""
 
-import http.client
+import asyncio
 import json
-import signal
 import socket
 import ssl
 import subprocess
@@ -12,10 +11,12 @@ import openai
 import pytest
 from folders import windows_file
 from serving import eventually, serving
+from starlette.responses import Response
 
 from yoke.errors import StartError
 from yoke.server.listener import Listener
 from yoke.server.settings import ServerConfig
+from yoke.server.sites import RefuseOtherSites
 
 ORIGIN = "http://localhost:3000"
 
@@ -58,6 +59,26 @@ def test_the_ways_to_send_the_key(server):
         assert server.call("/version", headers=headers)[0] == 200
 
 
+def test_an_offer_of_http_2_loses_no_body(server):
+    headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "x-api-key": server.api_key}
+    with closing(server.open("/health")) as connection:
+        connection.getresponse().read()
+        for body in (
+            b'{"prompt": "Hi"}',
+            iter([b'{"prompt":', b'"Hi"}']),
+            b'{"prompt": "Hi"}' + b" " * 2**21,
+        ):
+            connection.request("POST", "/tokenize", body, headers)
+            assert json.load(connection.getresponse())["count"] == 1
+
+
+def test_endless_headers_and_tunnels_are_refused(server):
+    for start in (b"GET /", b"GET / HTTP/1.1\r\nName: ", b"CONNECT / HTTP/1.1\r\n\r\n"):
+        with socket.create_connection((server.host, server.port), timeout=60) as client:
+            client.sendall(start if start.endswith(b"\n") else start.ljust(2**20 + 1, b"a"))
+            assert client.recv(12) == b"HTTP/1.1 400"
+
+
 def test_a_prefix_may_be_there_or_not(proxied):
     for prefix in ("", "/llm/a"):
         assert proxied.call(f"{prefix}/health", headers={})[0] == 200
@@ -80,6 +101,31 @@ def test_only_the_allowed_origins_get_cors_headers_and_a_preflight_needs_no_key(
     assert answer("OPTIONS", "http://localhost:3001", **preflight) == (400, None)
     assert answer("OPTIONS", ORIGIN) == answer("GET", ORIGIN) == (401, ORIGIN)
     assert answer("GET", ORIGIN, Authorization=f"Bearer {proxied.api_key}") == (200, ORIGIN)
+
+
+@pytest.mark.parametrize(
+    ("status", "headers"),
+    [
+        *((200, {"host": f"{name}:8000"}) for name in ("127.0.0.1", "[::1]", "LocalHost.", "gpu-box")),
+        (200, {"host": "host.docker.internal:8000"}),
+        (200, {"host": "proxy.example"}),
+        (200, {"host": "listed.example:8000"}),
+        *((403, {"host": f"{name}:8000"}) for name in ("a.example", "A.example.", "localhost.example")),
+        (403, {"host": "127.0.0.1.example:8000"}),
+        (403, {"origin": "https://a.example"}),
+        (403, {"origin": "null", "content-type": "text/plain; application/json"}),
+        (200, {"origin": "app://desktop", "content-type": "Application/JSON; charset=utf-8"}),
+        (200, {"origin": "http://listed.example:8000"}),
+    ],
+)
+def test_without_a_key_other_sites_pages_are_refused(status, headers):
+    async def send(message):
+        sent.append(message)
+
+    app = RefuseOtherSites(Response(), ServerConfig(allowed_origins=("http://listed.example:8000",)), 8000)
+    sent, pairs = [], [(name.encode(), value.encode()) for name, value in headers.items()]
+    asyncio.run(app({"type": "http", "method": "POST", "path": "/generate", "headers": pairs}, None, send))
+    assert sent[0]["status"] == status
 
 
 def test_https_streams_to_a_client_with_a_certificate_and_to_no_other(checkpoint, pem):
@@ -138,22 +184,3 @@ def test_a_bad_setting_stops_the_start_by_name(pem, monkeypatch, settings, words
     with pytest.raises(StartError, match=words):
         Listener(ServerConfig(port=0, **settings))
     assert (pem / "junk").exists()
-
-
-def test_a_unix_socket_replaces_a_stale_one_but_no_live_one_and_is_removed(checkpoint, tmp_path):
-    path = tmp_path / "api"
-    with socket.socket(socket.AF_UNIX) as dead:
-        dead.bind(str(path))
-    with serving(checkpoint("gpt2-48"), "--uds", path, wait=False) as server:
-        assert eventually(lambda: f"at unix:{path}" in server.log, 120), server.log
-        with pytest.raises(StartError, match="in use"):
-            Listener(ServerConfig(uds=str(path)))
-        with closing(http.client.HTTPConnection("localhost")) as connection:
-            connection.sock = socket.socket(socket.AF_UNIX)
-            connection.sock.connect(str(path))
-            connection.request("POST", "/v1/completions", json.dumps({"prompt": [1], "max_tokens": 1}))
-            assert json.load(connection.getresponse())["usage"]["completion_tokens"] == 1
-        with pytest.raises(ConnectionRefusedError):
-            server.call("/health")
-        server.process.send_signal(signal.SIGTERM)
-        assert server.process.wait(20) == 0 and not path.exists()

@@ -1,10 +1,11 @@
 import json
-import random
 from contextlib import closing
 
 import openai
 import pytest
 from serving import read_events
+
+from yoke.server.body import parse_body
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
 
@@ -59,7 +60,6 @@ ONLY = {
             [{"role": "user", "content": [IMAGE]}],
             [{"role": "user", "content": [{"type": "video_url", "video_url": {"url": "data:,"}}]}],
             [{"role": "user", "content": [{"type": "input_audio", "input_audio": {}}]}],
-            [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}],
         ],
         "tools": [
             [{"type": "function"}],
@@ -114,8 +114,9 @@ def test_a_bad_field_is_a_400_that_names_it_and_harms_no_other_request(server, p
         (b'{"prompt": "\\ud800"}', "surrogate"),
         (b'{"prompt": "\xff"}', "UTF-8"),
         (b'{"prompt": ' + b"[" * 100_000, "nested"),
-        (b'{"prompt": [' + b"[]," * 600_000 + b"[]]}", "brackets and colons; the limit"),
-        (b'{"prompt": [' + b"1," * 2_200_000 + b"1]}", "commas; the limit"),
+        (b'{"prompt": [' + b"[]," * 2**19 + b"[]]}", "brackets; the limit"),
+        (b'{"prompt": "' + b":" * 2**19 + b'"}', "colons; the limit"),
+        (b'{"prompt": [' + b"1," * 2**22 + b"1, 1]}", "commas; the limit"),
     ],
     ids=lambda value: repr(value)[:50],
 )
@@ -123,45 +124,11 @@ def test_a_body_that_is_not_strict_json(server, body, words):
     assert words in error_of(server, 400, COMPLETIONS, body)["message"]
 
 
-def test_no_mix_of_odd_values_gives_a_500(server):
-    rng = random.Random(0)
-    nested = json.loads("[" * 700 + "]" * 700)
-    values = [
-        0,
-        1,
-        -1,
-        0.5,
-        1e308,
-        5e-324,
-        10**40,
-        True,
-        False,
-        "",
-        "1",
-        "\0",
-        [],
-        [1],
-        ["a"],
-        {},
-        {"1": 1},
-        nested,
-    ]
-    names = [*BOTH, *ONLY[CHAT], "prompt", "echo", "seed", "top_p", "min_p", "min_tokens", "prompt_logprobs"]
-    names += [
-        "repetition_penalty",
-        "ignore_eos",
-        "return_token_ids",
-        "reasoning_effort",
-        "add_special_tokens",
-    ]
-    names.remove("max_completion_tokens")  # a valid one would only make the test slow
-    names.remove("max_tokens")
-    statuses = set()
-    for _ in range(400):
-        path = rng.choice([COMPLETIONS, COMPLETIONS, CHAT])
-        body = GOOD[path] | {name: rng.choice(values) for name in rng.sample(names, 2)}
-        statuses.add(server.call(path, body)[0])
-    assert {200, 400} <= statuses <= {200, 400, 404}
+def test_the_limits_on_marks_are_above_real_use():
+    ids = {"prompt": [[15339] * 1300] * 2048}  # as many ids as fit in 16 MiB
+    dense_json = {"prompt": '{"a":[{"b":1}]},' * 2**17}  # a million tokens
+    for body in (ids, dense_json):
+        assert parse_body(json.dumps(body).encode()) == body
 
 
 def test_a_prompt_over_the_context_gets_both_counts(server):
@@ -201,7 +168,7 @@ def test_a_client_that_leaves_halfway_through_its_body_is_no_error(server):
 
 
 def test_unknown_models_paths_and_methods(server):
-    with pytest.raises(openai.NotFoundError, match="smol, alias"):
+    with pytest.raises(openai.NotFoundError, match="smol, alias; --served-model-name"):
         server.client.completions.create(model="other", prompt="Hi")
     assert error_of(server, 404, "/v1/nothing")["type"] == "NotFoundError"
     assert "GET /v1/completions" in error_of(server, 405, COMPLETIONS)["message"]

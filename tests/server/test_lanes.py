@@ -37,7 +37,7 @@ BODIES = {
         showing({"type": "image_url", "image_url": {"url": LINK}}),
         showing({"type": "input_image", "image_url": LINK.upper()}),
         showing({"type": "image", "source": {"type": "url", "url": LINK}}),
-        {"prompt": {"prompt": "a", "multi_modal_data": {"image": [LINK]}}},
+        {"input": [{"type": "function_call_output", "output": [{"type": "input_image", "image_url": LINK}]}]},
     ],
 }
 
@@ -74,9 +74,11 @@ def test_a_crowd_of_one_kind_delays_no_other_kind(jammed):
     asyncio.run(main())
 
 
-def test_the_wait_is_bounded_and_a_client_that_leaves_gives_up_its_place():
+@pytest.mark.parametrize(("count", "size"), [(1, 2**20), (100, 5 * len('{"guided_json": {}}'))])
+def test_the_wait_is_bounded_and_a_client_that_leaves_gives_up_its_place(monkeypatch, count, size):
     async def main():
-        lanes, body, begun = Lanes(most_waiting=1, most_bytes=2**24), BODIES["grammar"][0], []
+        monkeypatch.setattr("yoke.server.lanes.MOST_WAITING_BYTES", size)
+        lanes, body, begun = Lanes(most_waiting=count, most_bytes=2**24), BODIES["grammar"][0], []
         crowd = [prepare(lanes, body, lambda _: release.wait())[0] for _ in range(4)]
         try:
             waiting, leave = prepare(lanes, body, begun.append)

@@ -1,4 +1,4 @@
-"""`yoke chat` and `yoke complete`: against the real server, and against one that follows a script."""
+"""`yoke chat`, `complete` and `bench serve`: against the real server, and one that follows a script."""
 
 import json
 import os
@@ -10,6 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from serving import YOKE, free_port
+
+from yoke.cli.main import main
 
 ENV = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
 HOSTILE = "a\x1b]52;c;eA==\x07\x9b2J\rb\x08\u202ec"
@@ -53,6 +55,23 @@ def test_failures_name_their_cause(server):
     ]:
         result = yoke("chat", *flags, "-q", "Hello")
         assert result.returncode == 1 and words in result.stderr and "Traceback" not in result.stderr
+
+
+def test_a_benchmark_counts_as_the_server_does(server, capsys):
+    line = f"bench serve --base-url {server.url}/v1 --num-prompts 3 --input-len 8 --output-len 4 --json"
+    wrapping = server.call("/tokenize", {"messages": [{"role": "user", "content": ""}]})[1]["count"]
+    for endpoint, length in (("/v1/completions", 8), ("/v1/chat/completions", 8 + wrapping)):
+        flags = f"--api-key=secret --endpoint {endpoint} --max-concurrency=2 --request-rate=99"
+        assert main(f"{line} {flags}".split()) == 0
+        figures = json.loads(capsys.readouterr().out)
+        assert (figures["completed"], figures["input_tokens"], figures["output_tokens"]) == (
+            3,
+            3 * length,
+            12,
+        )
+        assert 0 < figures["ttft_ms"]["p50"] < figures["e2e_ms"]["p50"]
+        assert "api_key" not in figures["settings"]
+    assert main(line.split()) == 1 and "401" in capsys.readouterr().err
 
 
 class Scripted(BaseHTTPRequestHandler):

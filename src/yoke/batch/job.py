@@ -1,5 +1,6 @@
 """One run of a batch file, from where its output ends."""
 
+import json
 import logging
 import signal
 import sys
@@ -17,13 +18,22 @@ from yoke.log import show_logs
 
 logger = logging.getLogger(__name__)
 
+# A run that differs in these gives other replies, so it does not go on with this one's output.
+_DECISIVE = (
+    *("model", "revision", "tokenizer", "hf_overrides", "load_format", "dtype", "quantization"),
+    *("generation_config", "override_generation_config", "chat_template", "default_chat_template_kwargs"),
+    *("tool_call_parser", "reasoning_parser", "mm_processor_kwargs"),
+)
+
 
 def run_job(config: EngineConfig, settings: BatchConfig) -> None:
     assert settings.input_file and settings.output_file
     show_logs()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    total, lines = count_lines(settings.input_file), read_lines(settings.input_file, config.model)
+    names = settings.served_model_name or (config.model,)
+    setup = json.dumps([names, *(getattr(config, name) for name in _DECISIVE)], sort_keys=True)
+    total, lines = count_lines(settings.input_file), read_lines(settings.input_file, setup)
     first = next(lines, None)  # an input that cannot be read leaves no output behind
     with closing(Results(settings.output_file)) as results:
         rest = results.resume(chain([first] if first else [], lines))
@@ -33,7 +43,7 @@ def run_job(config: EngineConfig, settings: BatchConfig) -> None:
             pace = 0.1 if sys.stderr.isatty() else 10  # seconds; a log keeps every state of the bar
             try:
                 with (
-                    closing(Runner(config, settings.served_model_name or (config.model,))) as runner,
+                    closing(Runner(config, names)) as runner,
                     tqdm(total=total, initial=results.written, unit="request", mininterval=pace) as bar,
                 ):
                     for ready in runner.answer(chain([first], rest)):

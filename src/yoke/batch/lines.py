@@ -29,14 +29,14 @@ class _Named(msgspec.Struct):
 @dataclass(frozen=True)
 class Line:
     number: int
-    id: str  # a digest of the model's name and the lines up to this one, by which its result is recognized
+    id: str  # a digest of the run's setup and the lines up to this one, by which its result is recognized
     size: int
     custom_id: str | int | None
     entry: Entry | RequestError
 
 
-def read_lines(path: str, model: str) -> Iterator[Line]:
-    digest = hashlib.blake2b(os.fsencode(model), digest_size=16)
+def read_lines(path: str, setup: str) -> Iterator[Line]:
+    digest = hashlib.blake2b(setup.encode(), digest_size=16)
     # A database with no name moves to a temporary file as it grows, where a set would fill the memory.
     with closing(sqlite3.connect("")) as seen:
         seen.execute("CREATE TABLE ids (id BLOB PRIMARY KEY, line INTEGER) WITHOUT ROWID")

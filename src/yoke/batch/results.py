@@ -13,6 +13,7 @@ import msgspec
 
 from yoke.batch.lines import Line
 from yoke.errors import YokeError
+from yoke.server.errors import describe, error_body
 
 _BOM = b"\xef\xbb\xbf"
 
@@ -27,15 +28,26 @@ class _Written(msgspec.Struct):
     error: Any
 
 
-def result(line: Line, status: int, body: bytes, message: str | None = None) -> Result:
-    """OpenAI's clients look for a failure in `response`, and vLLM's in `error`, so both have it."""
+def success(line: Line, body: bytes) -> Result:
+    return _result(line, 200, msgspec.Raw(body), None)
+
+
+def failure(line: Line, error: Exception) -> Result:
+    """OpenAI's clients look for it in `response`, and vLLM's in `error`, so both have it."""
+    status, message, param = describe(error)
+    body = error_body(status, message, param)
+    summary = {"code": body["error"]["type"], "message": message, "param": param, "line": line.number}
+    return _result(line, status, body, summary)
+
+
+def _result(line: Line, status: int, body: object, error: object) -> Result:
     fields = {
         "id": f"batch_req_{line.id}",
         "custom_id": line.custom_id,
-        "response": {"status_code": status, "request_id": line.id, "body": msgspec.Raw(body)},
-        "error": None if message is None else {"code": status, "message": message, "line": line.number},
+        "response": {"status_code": status, "request_id": line.id, "body": body},
+        "error": error,
     }
-    return Result(msgspec.json.encode(fields) + b"\n", message is not None)
+    return Result(msgspec.json.encode(fields) + b"\n", error is not None)
 
 
 class Results:
@@ -88,7 +100,7 @@ class Results:
     def _unrelated(self, line: Line | None) -> YokeError:
         where = f"at line {line.number} of the input" if line else "after the input's end"
         return YokeError(
-            f"{self.path} holds something other than this model's results for this input, {where}. "
+            f"{self.path} holds something other than the results of this model, flags and input, {where}. "
             "It was left as it is. Remove it, or give another --output-file."
         )
 

@@ -9,18 +9,16 @@ from functools import partial
 from queue import SimpleQueue
 
 from yoke.batch.lines import Line
-from yoke.batch.results import Result, result
+from yoke.batch.results import Result, failure, success
 from yoke.config import EngineConfig
 from yoke.core.messages import Update
 from yoke.errors import RequestError, YokeError
-from yoke.frontend import checks
 from yoke.frontend.frontend import Frontend
 from yoke.frontend.generation import Generation
-from yoke.server.body import parse_body
+from yoke.server.body import parse_body, served_name
 from yoke.server.chat import ChatReply
 from yoke.server.completions import CompletionReply
-from yoke.server.errors import HttpError, describe, error_body
-from yoke.server.reply import Reply, ReplyKind, encode
+from yoke.server.reply import Reply, ReplyKind
 from yoke.server.responses import ResponseReply
 
 logger = logging.getLogger(__name__)
@@ -104,14 +102,7 @@ class Runner:
             raise RequestError(f"url must be one of {', '.join(_KINDS)}, not {entry.url!r:.100}.", "url")
         body = parse_body(bytes(entry.body))
         body.pop("stream", None)
-        if (model := checks.text("model", body.get("model", "")) or self._names[0]) not in self._names:
-            raise HttpError(
-                404,
-                f"The model `{model:.200}` does not exist. This run has {', '.join(self._names)}; "
-                "--served-model-name gives it other names.",
-                "model",
-            )
-        return kind(self._frontend, body, model)
+        return kind(self._frontend, body, served_name(body.get("model", ""), self._names))
 
     def _start(self, slot: _Slot, prepared: Future[Reply]) -> None:
         try:
@@ -139,12 +130,12 @@ class Runner:
     def _finish(self, slot: _Slot, reply: Reply, generation: Generation) -> None:
         assert slot.line
         self._sequences -= len(generation.choices)
-        if generation.error and (failure := self._frontend.engine.failure):
-            raise failure
+        if generation.error and (fatal := self._frontend.engine.failure):
+            raise fatal
         try:
             if generation.error:
-                raise HttpError(500, str(generation.error))
-            self._settle(slot, result(slot.line, 200, reply.whole(generation, generation.take())))
+                raise generation.error
+            self._settle(slot, success(slot.line, reply.whole(generation, generation.take())))
         except Exception as error:
             self._fail(slot, error)
 
@@ -152,8 +143,7 @@ class Runner:
         assert slot.line
         if not isinstance(error, YokeError):
             logger.error("Line %d met an unexpected error.", slot.line.number, exc_info=error)
-        status, message, param = describe(error)
-        self._settle(slot, result(slot.line, status, encode(error_body(status, message, param)), message))
+        self._settle(slot, failure(slot.line, error))
 
     def _settle(self, slot: _Slot, outcome: Result) -> None:
         assert slot.line

@@ -45,6 +45,8 @@ def read_config_file(path: str) -> list[tuple[int, str, str | None]]:
         raise StartError(f"{path}, line {line}, is not valid YAML: {error.problem}.{hint}") from None
     except yaml.reader.ReaderError as error:
         raise StartError(f"{path} is not UTF-8 text, at position {error.position}.") from None
+    except LookupError:  # PyYAML's way to refuse `!!bool maybe`
+        raise StartError(f"{path} is not valid YAML: a value does not fit its !!tag.") from None
     except (OSError, TypeError, ValueError, RecursionError) as error:
         raise StartError(f"Cannot read --config {path}: {getattr(error, 'strerror', error)}.") from None
 

@@ -13,6 +13,7 @@ from yoke.vllm_settings import YOKE_ONLY
 
 _FLAG = re.compile(r"(?P<name>--?[A-Za-z][\w-]*)(?:\.(?P<keys>[^=\s]+))?(?:=(?P<value>.*))?", re.DOTALL)
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_MOST_KEYS = 64
 
 
 class Merge(argparse.Action):
@@ -55,6 +56,8 @@ class Parser(argparse.ArgumentParser):
             if match["keys"]:
                 if not isinstance(action, Merge):
                     self.error(f"{name} is not a JSON flag, so it has no key {match['keys']}")
+                if match["keys"].count(".") >= _MOST_KEYS:
+                    self.error(f"{name} has more than {_MOST_KEYS} keys in a row")
                 if value is None and (not words or words[0].startswith("--")):
                     self.error(f"{word} needs a value")
                 text = words.popleft() if value is None else value

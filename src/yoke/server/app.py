@@ -1,7 +1,7 @@
 """The routes, and the layers that a request passes on its way to them."""
 
-import time
 from collections.abc import Callable
+from datetime import UTC, datetime
 from functools import cached_property, partial
 
 from starlette.applications import Starlette
@@ -11,17 +11,16 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from yoke.frontend import checks
 from yoke.frontend.async_frontend import AsyncFrontend
 from yoke.frontend.frontend import Frontend
 from yoke.server.absent import absent_routes
 from yoke.server.auth import RequireKey
-from yoke.server.body import CommonOptions
+from yoke.server.body import CommonOptions, served_name
 from yoke.server.chat import ChatReply
 from yoke.server.completions import CompletionReply
 from yoke.server.errors import HANDLERS, HttpError
 from yoke.server.exchange import Exchange
-from yoke.server.generate import GenerateReply
+from yoke.server.generate import GenerateReply, NulGenerateReply
 from yoke.server.lanes import Lanes
 from yoke.server.messages import CountOptions, MessageReply, count_tokens
 from yoke.server.metrics import Metrics
@@ -32,6 +31,7 @@ from yoke.server.prefix import StripPrefix
 from yoke.server.reply import Json, ReplyKind, encode
 from yoke.server.responses import ResponseReply
 from yoke.server.settings import ServerConfig
+from yoke.server.sites import RefuseOtherSites
 from yoke.server.status import status
 from yoke.server.tally import Tally
 from yoke.server.tokens import DetokenizeOptions, TokenizeOptions, detokenize, tokenize
@@ -52,13 +52,15 @@ _ANSWERING = (
 )
 
 
-def build_app(frontend: AsyncFrontend, settings: ServerConfig) -> ASGIApp:
+def build_app(frontend: AsyncFrontend, settings: ServerConfig, loopback_port: int | None) -> ASGIApp:
     endpoints, page = _Api(frontend, settings).endpoints, page_routes(settings.prefix)
     routes = [Route(each.path, each.handler, methods=each.methods) for each in endpoints]
     app: ASGIApp = Starlette(routes=[*routes, *page, *absent_routes()], exception_handlers=HANDLERS)
     if settings.api_key:
         open_paths = [each.path for each in endpoints if not each.needs_key] + [each.path for each in page]
         app = RequireKey(app, settings.api_key, open_paths)
+    else:
+        app = RefuseOtherSites(app, settings, loopback_port)
     if settings.origins:  # outside the key: a preflight brings none, and a page must be able to read a 401
         app = CORSMiddleware(
             app,
@@ -75,7 +77,7 @@ class _Api:
         self._frontend = frontend
         self._settings = settings
         self._names = settings.served_model_name or (frontend.config.model,)
-        self._created = int(time.time())
+        self._created = datetime.now(UTC).replace(microsecond=0)
         self._lanes = Lanes(frontend.config.max_num_queued_reqs, frontend.max_body_bytes)
         self._tally = frontend.observer = Tally(settings.enable_log_requests)
         self._pace = Pace(frontend, self._tally, log=not settings.disable_log_stats)
@@ -113,6 +115,8 @@ class _Api:
         ]
 
     async def complete(self, kind: ReplyKind, request: Request) -> Exchange:
+        if kind is GenerateReply and self._settings.nul_delimiter:
+            kind = NulGenerateReply
         reply = await self._lanes.prepare(request, lambda body: kind(self._frontend, body, self._asked(body)))
         self._pace.wake()
         return Exchange(self._frontend, reply)
@@ -128,7 +132,7 @@ class _Api:
         return _json({"object": "list", "data": [self._card(name) for name in self._names]})
 
     async def model(self, request: Request) -> Response:
-        return _json(self._card(self._known(request.path_params["name"])))
+        return _json(self._card(served_name(request.path_params["name"], self._names)))
 
     async def health(self, request: Request) -> Response:
         self._require("ready")
@@ -155,26 +159,22 @@ class _Api:
         return {
             "id": name,
             "object": "model",
-            "created": self._created,
+            "created": int(self._created.timestamp()),
             "owned_by": "yoke",
             "root": self._frontend.config.model,
             "parent": None,
             "max_model_len": self._frontend.validator.max_model_len,
+            # Anthropic's clients ask at the same path, and need these.
+            "type": "model",
+            "display_name": name,
+            "created_at": self._created,
+            "lifecycle": "active",
         }
 
     def _asked(self, body: Json) -> str:
         """The name of the model that a body asks for, provided that it can be served now."""
         self._require("ready", "recovering")
-        return self._known(body.get("model", ""))
-
-    def _known(self, model: object) -> str:
-        name = checks.text("model", model) or self._names[0]
-        if name not in self._names:
-            served = ", ".join(self._names)
-            raise HttpError(
-                404, f"The model `{name:.200}` does not exist. This server has {served}.", "model"
-            )
-        return name
+        return served_name(body.get("model", ""), self._names)
 
     def _require(self, *states: str) -> None:
         if (health := self._frontend.health) not in states:

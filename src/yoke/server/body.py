@@ -1,7 +1,7 @@
 """A request's JSON body, and the fields that the generating routes share."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Annotated, Any, TypeVar
 
@@ -9,7 +9,7 @@ import msgspec
 from starlette.requests import Request
 
 from yoke.errors import RequestError
-from yoke.frontend import limits
+from yoke.frontend import checks
 from yoke.frontend.params import SamplingParams
 from yoke.frontend.structured import from_fields
 from yoke.frontend.unsupported import refuse_unsupported, unsupported
@@ -22,8 +22,9 @@ _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 # Decoding holds the GIL, and so stops every stream, for a time that grows with the objects that it makes.
 # These marks bound their number, also where a string holds JSON, as a tool call's arguments do.
 _MARKS = (
-    ("brackets and colons", (b"[", b"{", b":", rb"\u005b", rb"\u005B", rb"\u007b", rb"\u007B"), 2**19),
-    ("commas", (b",",), 2**21),
+    ("opening brackets", (b"[", b"{", rb"\u005b", rb"\u005B", rb"\u007b", rb"\u007B"), 2**19),
+    ("colons", (b":", rb"\u003a", rb"\u003A"), 2**19),
+    ("commas", (b",",), 2**22),
 )
 
 Options = TypeVar("Options", bound=msgspec.Struct)
@@ -47,7 +48,7 @@ class CommonOptions(msgspec.Struct, kw_only=True):
     return_tokens_as_token_ids: bool = False
 
 
-async def read_body(request: Request, most: int = limits.MAX_BODY_BYTES) -> bytes:
+async def read_body(request: Request, most: int) -> bytes:
     declared = int(request.headers.get("content-length", 0))
     body = bytearray()
     if declared <= most:
@@ -78,6 +79,14 @@ def parse_body(data: bytes) -> dict[str, Any]:
     if body.get("multi_modal_data"):
         raise unsupported("multi_modal_data")
     return {name: value for name, value in body.items() if value is not None}
+
+
+def served_name(model: object, names: Sequence[str]) -> str:
+    """An empty name is the first."""
+    if (name := checks.text("model", model) or names[0]) not in names:
+        served = f"The served names are {', '.join(names)}; --served-model-name sets them."
+        raise HttpError(404, f"The model `{name:.200}` does not exist. {served}", "model")
+    return name
 
 
 def read_options(body: dict[str, Any], kind: type[Options]) -> Options:

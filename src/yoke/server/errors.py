@@ -12,12 +12,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from yoke.errors import OverloadedError, RequestError, YokeError
+from yoke.errors import EngineError, OverloadedError, RequestError, YokeError
 
 _LINGER_SECONDS = 10
 _TYPES = {401: "AuthenticationError", 500: "InternalServerError"}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     500: "api_error",
@@ -39,6 +40,8 @@ def error_body(status: int, message: str, param: str | None = None) -> dict[str,
 
 def anthropic_error_body(status: int, message: str) -> dict[str, Any]:
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
+    if "maximum context length" in message:  # Anthropic's clients shorten a conversation on these words
+        message = f"prompt is too long: {message}"
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
@@ -46,7 +49,7 @@ def error_response(
     status: int, message: str, param: str | None = None, headers: Mapping[str, str] | None = None
 ) -> ASGIApp:
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-        anthropic = "/v1/messages" in scope["path"]
+        anthropic = "/v1/messages" in scope["path"] or b"anthropic-version" in dict(scope["headers"])
         body = anthropic_error_body(status, message) if anthropic else error_body(status, message, param)
         kind = _LingeringResponse if status == 413 else Response
         await kind(msgspec.json.encode(body), status, headers, "application/json")(scope, receive, send)
@@ -79,6 +82,8 @@ def describe(error: BaseException) -> tuple[int, str, str | None]:
             return error.status, str(error), error.param
         case OverloadedError():
             return 503, str(error), None
+        case EngineError():
+            return 500, str(error), None
         case RecursionError():  # a body can be just shallow enough to decode, and too deep for what follows
             return 400, "The body is nested too deeply.", None
         case ClientDisconnect():

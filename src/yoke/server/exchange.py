@@ -5,11 +5,10 @@ import asyncio
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from yoke.errors import RequestError
 from yoke.frontend.async_frontend import AsyncFrontend
 from yoke.frontend.choice import Delta
 from yoke.frontend.generation import Generation
-from yoke.server.errors import HttpError
+from yoke.server.errors import HttpError, describe
 from yoke.server.reply import Reply
 
 KEEP_ALIVE_SECONDS = 5
@@ -52,7 +51,7 @@ class Exchange:
         if self._left:
             return None
         if generation.error:
-            raise HttpError(self._failure_status(generation), str(generation.error))
+            raise HttpError(*self._failure(generation.error))
         deltas = generation.take()
         if self._is_large(generation, deltas):
             return await asyncio.to_thread(self._reply.whole, generation, deltas)
@@ -89,13 +88,13 @@ class Exchange:
 
     def _ending(self, generation: Generation) -> bytes:
         if generation.error:
-            return self._reply.failure(self._failure_status(generation), str(generation.error))
+            return self._reply.failure(*self._failure(generation.error))
         return self._reply.ending(generation)
 
-    def _failure_status(self, generation: Generation) -> int:
-        if isinstance(generation.error, RequestError):  # its own grammar or masks ended it
-            return 400
-        return 503 if self._frontend.health == "closed" and not self._frontend.engine.failure else 500
+    def _failure(self, error: Exception) -> tuple[int, str]:
+        status, message, _ = describe(error)
+        stopping = self._frontend.health == "closed" and not self._frontend.engine.failure
+        return 503 if stopping else status, message
 
     async def _abort_on_disconnect(self, receive: Receive, generation: Generation) -> None:
         while (await receive())["type"] != "http.disconnect":

@@ -25,6 +25,7 @@ class GenerateReply(Reply):
     OPTIONS = GenerateOptions
     STREAM_TYPE = b"application/x-ndjson"
     KEEP_ALIVE = b" "  # JSON allows it before the next line's object
+    DELIMITER = b"\n"
 
     def __init__(self, frontend: Frontend, body: Json, model: str) -> None:
         options, params = read_options(body, GenerateOptions), read_params(body, defaults={})
@@ -46,7 +47,14 @@ class GenerateReply(Reply):
         return encode({"text": self._texts})
 
     def events(self, generation: Generation, deltas: list[Delta]) -> bytes:
-        return self.whole(generation, deltas) + b"\n" if deltas else b""
+        return self.whole(generation, deltas) + self.DELIMITER if deltas else b""
 
     def failure(self, status: int, message: str) -> bytes:
-        return encode(error_body(status, message)) + b"\n"
+        return encode(error_body(status, message)) + self.DELIMITER
+
+
+class NulGenerateReply(GenerateReply):
+    """No one form serves both kinds of client: each parses all that lies between its own delimiters."""
+
+    STREAM_TYPE = b"application/octet-stream"
+    DELIMITER = b"\0"

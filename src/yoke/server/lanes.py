@@ -24,7 +24,9 @@ Result = TypeVar("Result")
 _THREADS: dict[Lane, int] = {"text": 4, "huge": 2, "grammar": 4, "image": 4, "download": 32}
 _INLINE_BYTES = 4096  # plain text of this size takes about a millisecond to prepare
 _HUGE_BYTES = 2**20  # and of this size, about a second
+MOST_WAITING_BYTES = 2**29  # of the bodies in one lane
 _URL = re.compile(r"\s*https?:", re.IGNORECASE)
+_CONVERSATION_FIELDS = ("messages", "input", "system")
 _GRAMMAR_FIELDS = (  # by how their names begin
     "tools",
     "functions",
@@ -51,8 +53,8 @@ class Lanes:
             if lane == "text":
                 return work(body)
         else:
-            body, lane = await self._lanes[_by_size(data)].run(request, lambda: _sort(data))
-        return await self._lanes[lane].run(request, lambda: work(body))
+            body, lane = await self._lanes[_by_size(data)].run(request, len(data), lambda: _sort(data))
+        return await self._lanes[lane].run(request, len(data), lambda: work(body))
 
 
 class _Threads:
@@ -63,14 +65,16 @@ class _Threads:
         self._queue: SimpleQueue[Future[Any]] = SimpleQueue()
         self._wanted: dict[Future[Any], Callable[[], Any]] = {}  # the work whose client still waits
         self._places = count + most_waiting
+        self._bytes = 0
 
-    async def run(self, request: Request, work: Callable[[], Result]) -> Result:
-        if len(self._wanted) >= self._places:
+    async def run(self, request: Request, size: int, work: Callable[[], Result]) -> Result:
+        if len(self._wanted) >= self._places or self._bytes + size > MOST_WAITING_BYTES:
             raise OverloadedError("Too many requests like this one wait to be prepared. Try again later.")
         if self._unstarted:
             self._unstarted.pop().start()
         future: Future[Result] = Future()
         self._wanted[future] = work
+        self._bytes += size
         self._queue.put(future)
         done = asyncio.wrap_future(future)
         left = asyncio.ensure_future(request.receive())  # after the body, only a disconnection can come
@@ -81,6 +85,7 @@ class _Threads:
             return done.result()
         finally:
             del self._wanted[future]
+            self._bytes -= size
             done.cancel()
             left.cancel()
 
@@ -98,8 +103,9 @@ class _Threads:
 
 def _sort(data: bytes) -> tuple[Json, Lane]:
     body = parse_body(data)
-    if any(isinstance(value, dict) and _is_image(value) for value in _values(body)):
-        linked = any(isinstance(value, str) and _URL.match(value) for value in _values(body))
+    said = [body.get(name) for name in _CONVERSATION_FIELDS]
+    if any(isinstance(value, dict) and _is_image(value) for value in _values(said)):
+        linked = any(isinstance(value, str) and _URL.match(value) for value in _values(said))
         return body, "download" if linked else "image"
     constrained = any(value != [] and name.startswith(_GRAMMAR_FIELDS) for name, value in body.items())
     return body, "grammar" if constrained and len(data) < _HUGE_BYTES else _by_size(data)
@@ -112,11 +118,11 @@ def _by_size(data: bytes) -> Lane:
 def _is_image(part: Json) -> bool:
     """In any of the APIs."""
     kind = part.get("type")
-    return (isinstance(kind, str) and "image" in kind) or "image_url" in part or "multi_modal_data" in part
+    return (isinstance(kind, str) and "image" in kind) or "image_url" in part
 
 
-def _values(root: Json) -> Iterator[Any]:
-    stack: list[Any] = [root]
+def _values(roots: list[Any]) -> Iterator[Any]:
+    stack = roots.copy()
     while stack:
         yield (value := stack.pop())
         if isinstance(value, dict):

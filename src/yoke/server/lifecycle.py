@@ -12,6 +12,7 @@ import uvloop
 from yoke.errors import YokeError
 from yoke.frontend.async_frontend import AsyncFrontend
 from yoke.server.app import build_app
+from yoke.server.connection import Connection
 from yoke.server.listener import Listener
 from yoke.server.settings import ServerConfig
 
@@ -25,8 +26,8 @@ class Server(uvicorn.Server):
     def __init__(self, frontend: AsyncFrontend, settings: ServerConfig, listener: Listener) -> None:
         super().__init__(
             uvicorn.Config(
-                build_app(frontend, settings),
-                http="httptools",
+                build_app(frontend, settings, listener.loopback_port),
+                http=Connection,
                 ws="none",
                 lifespan="off",
                 log_config=None,

@@ -17,6 +17,7 @@ from yoke.server.tls import tls_context
 class Listener:
     def __init__(self, settings: ServerConfig) -> None:
         self.tls = tls_context(settings)
+        self.loopback_port: int | None = None  # if it speaks plain HTTP to this machine alone
         self._path = settings.uds
         if self._path:
             self.socket = _bind_path(self._path)
@@ -24,7 +25,10 @@ class Listener:
         else:
             self.socket = bind(settings.host, settings.port)
             self.url = url(self.socket, "https" if self.tls else "http")
-            self.public = not ipaddress.ip_address(self.socket.getsockname()[0]).is_loopback
+            address, port = self.socket.getsockname()[:2]
+            self.public = not ipaddress.ip_address(address).is_loopback
+            if not self.public and not self.tls:
+                self.loopback_port = port
 
     def listen(self) -> None:
         with _explained(self.url, "port-in-use"):  # of two servers launched together, both can bind

@@ -30,6 +30,7 @@ class ServerConfig:
     allowed_methods: tuple[str, ...] = setting((), "the methods that those origins may use (default: all)")
     allowed_headers: tuple[str, ...] = setting((), "the headers that those origins may send (default: all)")
     allow_credentials: bool = setting(False, "let those origins send cookies")
+    nul_delimiter: bool = setting(False, "end the objects of a /generate stream with NUL, as vLLM 0.6 did")
     disable_log_stats: bool = setting(False, "print no line of throughput every 10 seconds of work")
     enable_log_requests: bool = setting(False, "print each request's counts and times when it ends")
     shutdown_timeout: float = setting(25.0, "seconds that open requests get to finish after SIGTERM")

@@ -7,6 +7,7 @@ import msgspec
 
 from yoke.frontend.choice import Delta
 from yoke.frontend.frontend import Frontend
+from yoke.frontend.generation import Generation
 from yoke.server.blocks import Block, BlocksReply
 from yoke.server.body import read_options
 from yoke.server.conversation import renamed_fields, render_prompt
@@ -32,9 +33,13 @@ class MessageReply(BlocksReply):
     KEEP_ALIVE = named_event({"type": "ping"})
 
     def __init__(self, frontend: Frontend, body: Json, model: str) -> None:
-        chat = translate(body, read_options(body, MessageOptions))
+        options = read_options(body, MessageOptions)
+        # 0 only fills the prefix cache. The engine draws one token for that, which is dropped.
+        self._max_tokens = options.max_tokens
+        chat = translate(body, options) | {"max_tokens": options.max_tokens or 1}
         with renamed_fields(FIELDS):
             super().__init__(frontend, chat, model)
+        self._room = frontend.validator.max_model_len - self._prompt_tokens
         # This API takes cached tokens out of `input_tokens`, but only for a client that asks for caching.
         self._reports_cache = b'"cache_control":{' in encode(body)
 
@@ -43,6 +48,9 @@ class MessageReply(BlocksReply):
 
     def failure(self, status: int, message: str) -> bytes:
         return self._write([anthropic_error_body(status, message)])
+
+    def _advance(self, generation: Generation, delta: Delta) -> list[Json]:
+        return super()._advance(generation, delta) if self._max_tokens else []
 
     def _opened(self, block: Block) -> list[Json]:
         return [{"type": "content_block_start", "index": block.index, "content_block": _content(block)}]
@@ -80,8 +88,10 @@ class MessageReply(BlocksReply):
         }
 
     def _stop(self, last: Delta) -> Json:
-        if last.finish_reason != "stop":
-            return {"stop_reason": "max_tokens", "stop_sequence": None}
+        if last.finish_reason != "stop" or not self._max_tokens:
+            full = len(self._tokens) == self._room < self._max_tokens
+            reason = "model_context_window_exceeded" if full else "max_tokens"
+            return {"stop_reason": reason, "stop_sequence": None}
         if self._reader.called:
             return {"stop_reason": "tool_use", "stop_sequence": None}
         if isinstance(last.stop_reason, str):

@@ -9,11 +9,14 @@ from yoke.frontend import checks, limits
 from yoke.frontend.replies.tools import MAX_TOOLS
 from yoke.frontend.unsupported import unsupported
 from yoke.server.reply import Json
+from yoke.server.turns import in_turns
 
 # What chat completions call the fields that an error may name.
 FIELDS = {"stop": "stop_sequences", "response_format": "output_config"}
 
 _HOSTED = ("container", "mcp_servers")
+# Claude Code opens its system prompt with this. It differs in each request, which defeats the prefix cache.
+_BILLING = "x-anthropic-billing-header:"
 
 
 class _Source(msgspec.Struct):
@@ -21,9 +24,10 @@ class _Source(msgspec.Struct):
     media_type: str = ""
     data: str = ""
     url: str = ""
+    content: "str | list[_Block]" = ""
 
 
-class _Block(msgspec.Struct):
+class _Block(msgspec.Struct, gc=False):  # a body may hold many, and full collections stop every stream
     type: str
     text: str | None = None
     thinking: str = ""
@@ -34,6 +38,9 @@ class _Block(msgspec.Struct):
     tool_use_id: str | None = None
     content: "str | list[_Block] | None" = None
     is_error: bool | None = None
+    title: str | None = None
+    context: str | None = None
+    tool_name: str | None = None
 
 
 class _Message(msgspec.Struct):
@@ -86,11 +93,11 @@ def translate(body: Json, options: CountOptions) -> Json:
     for name in _HOSTED:
         if body.get(name):
             raise unsupported(name)
-    messages: list[Json] = [{"role": "system", "content": _parts(options.system)}] if options.system else []
-    for message in checks.items("messages", options.messages, limits.MAX_MESSAGES):
-        messages += _messages(message)
-    if not options.messages:
+    if not checks.items("messages", options.messages, limits.MAX_MESSAGES):
         raise RequestError("messages cannot be empty.", "messages")
+    system = [block for block in _blocks(options.system) if not (block.text or "").startswith(_BILLING)]
+    given = [_Message("system", system), *options.messages] if system else options.messages
+    messages = in_turns(each for message in given for each in _messages(message))
     last = messages[-1]
     prefilled = last["role"] == "assistant" and not last["tool_calls"]
     if prefilled and not any(part.get("text") for part in last["content"]):
@@ -122,8 +129,7 @@ def _messages(message: _Message) -> list[Json]:
     others: list[_Block] = []
     for block in _blocks(message.content):
         if block.type == "tool_result":
-            parts = [{"type": "text", "text": "Error:"}] if block.is_error else []
-            parts += _parts(block.content or "")
+            parts = _parts("Error:" if block.is_error else None, block.content)
             results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": parts})
         elif block.type == "tool_use":
             calls.append({"id": block.id, "function": {"name": block.name, "arguments": block.input}})
@@ -135,23 +141,29 @@ def _messages(message: _Message) -> list[Json]:
 
 
 def _blocks(content: str | list[_Block]) -> list[_Block]:
-    return [_Block("text", content)] if isinstance(content, str) else content
+    if isinstance(content, list):
+        return content
+    return [_Block("text", content)] if content else []
 
 
-def _parts(content: str | list[_Block]) -> list[Json]:
-    return list(map(_part, _blocks(content)))
+def _parts(*contents: str | list[_Block] | None) -> list[Json]:
+    return [part for content in contents for block in _blocks(content or "") for part in _parts_of(block)]
 
 
-def _part(block: _Block) -> Json:
+def _parts_of(block: _Block) -> list[Json]:
     match block.type, block.source:
         case "text" | "thinking", _:
-            return {"type": block.type, "text": block.text, "thinking": block.thinking}
+            return [{"type": block.type, "text": block.text, "thinking": block.thinking}]
         case "image", _Source(type="base64", media_type=media_type, data=data):
-            return {"type": "image", "url": f"data:{media_type};base64,{data}"}
+            return [{"type": "image", "url": f"data:{media_type};base64,{data}"}]
         case "image", _Source(type="url", url=url):
-            return {"type": "image", "url": url}
-        case "document", _Source(type="text", data=data):
-            return {"type": "text", "text": data}
+            return [{"type": "image", "url": url}]
+        case "document", _Source(type="text" | "content", data=data, content=content):
+            return _parts(block.title, block.context, data, content)
+        case "search_result", str(address):
+            return _parts(block.title, address, block.content)
+        case "tool_reference", _:
+            return _parts(block.tool_name)
     source = f" with a source of type {block.source.type:.50}" if isinstance(block.source, _Source) else ""
     raise RequestError(f"Content of type {block.type:.50}{source} is not supported.", "messages")
 

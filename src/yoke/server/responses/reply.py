@@ -10,7 +10,7 @@ from yoke.server.blocks import Block, BlocksReply
 from yoke.server.body import read_options
 from yoke.server.conversation import renamed_fields
 from yoke.server.reply import Json
-from yoke.server.responses.request import FIELDS, ResponseOptions, refuse_state, translate
+from yoke.server.responses.request import FIELDS, ResponseOptions, full_name, refuse_state, translate
 
 # For each kind of block: the prefix of its id, and the name of its text in events.
 _PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
@@ -27,6 +27,11 @@ class ResponseReply(BlocksReply):
             super().__init__(frontend, translate(body, options), model)
         self._tokenizer = frontend.tokenizer
         self._sequence = count()
+        self._namespaced = {
+            full_name(tool["namespace"], tool["name"]): {"namespace": tool["namespace"], "name": tool["name"]}
+            for tool in options.functions()
+            if tool.get("namespace")
+        }
         params = self.requests[0].params
         self._response: Json = {
             "id": f"resp_{self._id}",
@@ -42,12 +47,12 @@ class ResponseReply(BlocksReply):
             "max_output_tokens": options.max_output_tokens,
             "temperature": params.temperature,
             "top_p": params.top_p,
-            "tools": options.tools,
+            "tools": options.offered,
             "tool_choice": options.tool_choice,
             "parallel_tool_calls": options.parallel_tool_calls,
             "reasoning": options.reasoning,
             "text": {"format": options.text.format or {"type": "text"}},
-            "truncation": options.truncation,
+            "truncation": "disabled",
             "metadata": options.metadata,
             "previous_response_id": None,
             "store": False,
@@ -69,11 +74,10 @@ class ResponseReply(BlocksReply):
         return super()._write([event | {"sequence_number": next(self._sequence)} for event in events])
 
     def _opened(self, block: Block) -> list[Json]:
-        item: Json = (
-            _item(block) | {"status": "in_progress"} | ({} if block.kind == "call" else {"content": []})
-        )
+        item = self._item(block) | {"status": "in_progress"}
         events = [{"type": "response.output_item.added", "output_index": block.index, "item": item}]
         if block.kind != "call":
+            item["content"] = []
             events.append(_event("content_part.added", block, part=_part(block)))
         return events
 
@@ -81,18 +85,15 @@ class ResponseReply(BlocksReply):
         return _event(f"{_TEXTS[block.kind]}.delta", block, delta=text)
 
     def _closed(self, block: Block) -> list[Json]:
-        done = f"{_TEXTS[block.kind]}.done"
+        done, item = f"{_TEXTS[block.kind]}.done", self._item(block)
         if block.kind == "call":
-            events = [_event(done, block, name=block.name, arguments=block.text)]
+            events = [_event(done, block, name=item["name"], arguments=block.text)]
         else:
             events = [
                 _event(done, block, text=block.text),
                 _event("content_part.done", block, part=_part(block)),
             ]
-        return [
-            *events,
-            {"type": "response.output_item.done", "output_index": block.index, "item": _item(block)},
-        ]
+        return [*events, {"type": "response.output_item.done", "output_index": block.index, "item": item}]
 
     def _finished(self, last: Delta) -> list[Json]:
         result = self._result(last)
@@ -103,7 +104,7 @@ class ResponseReply(BlocksReply):
         return self._response | {
             "status": "completed" if completed else "incomplete",
             "incomplete_details": None if completed else {"reason": "max_output_tokens"},
-            "output": list(map(_item, self._blocks)),
+            "output": list(map(self._item, self._blocks)),
             "usage": {
                 "input_tokens": self._prompt_tokens,
                 "input_tokens_details": {"cached_tokens": self._cached_tokens, "cache_write_tokens": 0},
@@ -112,6 +113,15 @@ class ResponseReply(BlocksReply):
                 "total_tokens": self._prompt_tokens + len(self._tokens),
             },
         }
+
+    def _item(self, block: Block) -> Json:
+        item = {"id": _item_id(block), "status": "incomplete" if block.cut else "completed"}
+        if block.kind == "call":
+            call = {"type": "function_call", "call_id": block.call_id, "arguments": block.text}
+            return {**item, **call, **self._namespaced.get(block.name, {"name": block.name})}
+        if block.kind == "reasoning":
+            return {**item, "type": "reasoning", "summary": [], "content": [_part(block)]}
+        return {**item, "type": "message", "role": "assistant", "content": [_part(block)]}
 
     def _reasoning_tokens(self) -> int:
         """Those up to the end of the marker that closes the reasoning."""
@@ -134,21 +144,6 @@ def _event(name: str, block: Block, /, **fields: object) -> Json:
 
 def _item_id(block: Block) -> str:
     return f"{_PREFIXES[block.kind]}_{block.id}"
-
-
-def _item(block: Block) -> Json:
-    item = {"id": _item_id(block), "status": "incomplete" if block.cut else "completed"}
-    if block.kind == "call":
-        return {
-            **item,
-            "type": "function_call",
-            "call_id": block.call_id,
-            "name": block.name,
-            "arguments": block.text,
-        }
-    if block.kind == "reasoning":
-        return {**item, "type": "reasoning", "summary": [], "content": [_part(block)]}
-    return {**item, "type": "message", "role": "assistant", "content": [_part(block)]}
 
 
 def _part(block: Block) -> Json:
