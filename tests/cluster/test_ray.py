@@ -40,7 +40,14 @@ def ray_node(namespace, address, home, *args):
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
     }
-    command = [Path(sys.executable).with_name("ray"), "start", "--block", f"--node-ip-address={address}"]
+    command = [
+        sys.executable,
+        "-m",
+        "ray.scripts.scripts",
+        "start",
+        "--block",
+        f"--node-ip-address={address}",
+    ]
     log = home / f"{address}.log"
     with inside(namespace), log.open("w") as file:
         sizes = ["--num-cpus=3", "--object-store-memory=100000000"]
