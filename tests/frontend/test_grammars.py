@@ -110,6 +110,8 @@ def allowed(matcher):
         ({"json": {"type": "number", "exclusiveMinimum": 0, "maximum": 3.4e38}}, ["0.5", "12"], ["-1"]),
         ({"json_object": True}, ["{}", '{"a": [null]}'], ["[]", "1"]),
         ({"regex": r"^\d+/\w\n?$"}, ["12/é", "1/a\n"], ["1/", "a/a"]),
+        ({"regex": r"\d[\d.-]"}, ["1.", "12"], ["\uff11.", "1\uff11"]),
+        ({"json": {"type": "string", "pattern": r"^\d$"}}, ['"1"'], ['"\uff11"']),
         ({"regex": "a\nb"}, ["a\nb"], ["ab"]),
         ({"regex": ""}, [""], ["a"]),
         (

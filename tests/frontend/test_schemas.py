@@ -86,7 +86,7 @@ def test_a_pattern_or_a_choice_is_kept_to_or_refused(words, grammars):
         assert walk(rng, words, grammars.matcher(StructuredOutputsParams(choice=[text]))) == text
         try:
             matcher = grammars.matcher(StructuredOutputsParams(regex=text))
-            pattern = re.compile(text)
+            pattern = re.compile(text, re.ASCII)
         except (RequestError, re.error):
             continue
         assert pattern.fullmatch(walk(rng, words, matcher)), text

@@ -38,7 +38,8 @@ def grammar(params: StructuredOutputsParams, tokenizer: Tokenizer) -> str:
     from llguidance import regex_to_lark
 
     if params.regex is not None:
-        return f"start: /{regex_to_lark(_bounded(params.regex))}/" if params.regex else 'start: ""'
+        pattern = regex_to_lark(_bounded(params.regex), use_ascii="d")
+        return f"start: /{pattern}/" if pattern else 'start: ""'
     if params.choice is not None:
         # One terminal, as the parser limits a rule's alternatives.
         return f"start: CHOICE\nCHOICE: {' | '.join(map(_quote, params.choice))}"
