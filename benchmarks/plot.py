@@ -40,5 +40,5 @@ for panel, (model, rates) in zip(panels, models.items(), strict=True):
     )
     panel.set(title=model, xticks=places, xticklabels=header[2:])
 panels[0].set_ylabel("tokens a second")
-panels[0].legend(frameon=False, fontsize="small")
+panels[0].legend(loc="upper right", frameon=False, fontsize="small")
 figure.savefig(DOCS / "performance.svg", metadata={"Date": None})

@@ -93,6 +93,7 @@ class CpuBackend(Backend):
         return y
 
     def add_linear(self, residual: Buffer, x: Buffer, matrix: PackedMatrix) -> Buffer:
+        residual, x = self._narrow(residual, x)
         with self._peers.summing(self._tape, residual, add=True) as part:
             matrix.multiply(self._tape, x, part, product.ADD if part is residual else product.STORE)
         return residual
@@ -100,7 +101,8 @@ class CpuBackend(Backend):
     def add_normed(
         self, residual: Buffer, x: Buffer, matrix: PackedMatrix, weight: Table, eps: float
     ) -> Buffer:
-        y = self._new_stream()
+        residual, x = self._narrow(residual, x)
+        y = self._tape.like(residual, residual.width, np.float32)
         with self._peers.summing(self._tape, y, add=False) as part:
             matrix.multiply(self._tape, x, part, product.STORE)
         rowwise.normalize(self._tape, y, weight, None, eps, residual, add=True)
@@ -129,6 +131,7 @@ class CpuBackend(Backend):
         norms: HeadNorms | None = None,
     ) -> Buffer:
         assert heads.group == self._group
+        self._layers_left -= 1
         return attention.attend(self._tape, self._batch, self._tasks, qkv, heads, cache, rotation, norms)
 
     def logits(self, x: Buffer, head: PackedMatrix) -> Buffer:
@@ -170,16 +173,14 @@ class CpuBackend(Backend):
         self._body = self._tape = Tape(self._arena)
         self._tasks = attention.Tasks(self._tape, batch, self._group)
         self._features = self._new_stream()
-        residual = model.forward()
-        self._peers.meet(self._tape)
-        if self._place.after:
-            return
-
-        self._head = self._tape = Tape(self._arena)
         self._picks: Indices = np.zeros(self.logit_rows, np.int64)
-        picked = self._tape.buffer(self.logit_rows, residual.width, np.float32, np.zeros(1, np.int64))
-        rowwise.gather(self._tape, residual.array, self._picks, picked)
-        self._logits: Buffer = model.logits(picked)
+        self._layers_left = len(self._place.shard.layers)
+        residual = model.forward()
+        if self._place.after:
+            self._peers.meet(self._body)
+        else:
+            self._logits: Buffer = model.logits(residual)
+            self._head = self._tape
 
     def forward(self) -> None:
         for start, features in self._batch.features:
@@ -202,6 +203,25 @@ class CpuBackend(Backend):
         scored = self._drawn[rows] if tokens is None else tokens
         scores = sampling.score_tokens(self._team, self._logits, rows, scored, top)
         return lambda: scores
+
+    def _narrow(self, residual: Buffer, x: Buffer) -> tuple[Buffer, Buffer]:
+        """After the model's last attention, only rows whose logits are read matter.
+
+        So the body's tape ends there, and the rest is recorded on the head's, which `project` replays.
+        """
+        if self._layers_left or self._place.after or self._tape is not self._body:
+            return residual, x
+        self._peers.meet(self._body)
+        self._tape, count = Tape(self._arena), np.zeros(1, np.int64)
+
+        def picked(whole: Buffer) -> Buffer:
+            rows = self._tape.buffer(
+                min(self.logit_rows, len(x.array)), whole.width, whole.array.dtype, count
+            )
+            rowwise.gather(self._tape, whole.array, self._picks, rows)
+            return rows
+
+        return picked(residual), picked(x)
 
     def _new_stream(self) -> Buffer:
         return self._tape.buffer(len(self._batch.tokens), self._width, np.float32, self._batch.token_count)
