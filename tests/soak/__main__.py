@@ -18,8 +18,8 @@ def report(run):
 def main():
     parser = argparse.ArgumentParser(prog="soak", description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="of the requests and faults, not of their timing")
-    parser.add_argument("--rounds", type=int, default=20, help="at least 2")
-    parser.add_argument("--seconds", type=float, default=60, help="in a round")
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--seconds", type=float, default=45, help="of load in a round")
     parser.add_argument("--cases", type=int, default=40, help="new requests in a round")
     parser.add_argument("--worker-timeout", type=int, default=15)
     options, began = parser.parse_args(), time.monotonic()

@@ -41,15 +41,13 @@ _SLACK = {"processes": 0, "descriptors": 0, "threads": 14, "server MiB": 40, "wo
 class Soak:
     def __init__(self, server, seed):
         self.counts = Counter(dict.fromkeys(["requests", "lost", "wrong"], 0))
-        self.problems, self.readings = [], []
-        self._server, self._rng, self._deadline = server, random.Random(seed), time.monotonic()
+        self.problems, self.readings, self._calm = [], [], 0
+        self._server, self._rng = server, random.Random(seed)
         self._faults, self._crowds = itertools.cycle(_FAULTS), itertools.cycle(_CROWDS)
 
     def round(self, seconds, count, *, faults):
-        """One that overruns shortens the next."""
-        self._deadline += seconds
-        over = Event()
         cases = [(case, self._alone(case)) for case in make_cases(self._rng, count)]
+        deadline, over = time.monotonic() + seconds, Event()
         seeds = [self._rng.getrandbits(64) for _ in range(1 + next(self._crowds))]
         rng, *others = map(random.Random, seeds)
         with ThreadPoolExecutor(len(others)) as pool:
@@ -59,21 +57,21 @@ class Soak:
                     time.sleep(seconds * rng.uniform(0.05, 0.2))
                     if faults:
                         self._strike(rng)
-                    if time.monotonic() > self._deadline:
+                    if time.monotonic() > deadline:
                         break
             finally:
                 over.set()
         for client in crowd:
             self.counts.update(client.result())
         self.readings.append(self._rest())
+        self._calm += not faults
 
-    def conclude(self, calm):
-        """`calm` rounds had no faults."""
+    def conclude(self):
         metrics = self._server.open("/metrics").getresponse().read().decode()
         for name, metric in _METRICS.items():
             self.counts[name] = int(float(re.search(rf"^{metric}{{.*}} (.*)", metrics, re.MULTILINE)[1]))
         for name, slack in _SLACK.items():
-            first = self.readings[-calm if name == "worker MiB" else (len(self.readings) - 1) // 4][name]
+            first = self.readings[-self._calm if name == "worker MiB" else (len(self.readings) - 1) // 4][name]
             if self.readings[-1][name] > first + slack:
                 self.problems.append(f"grew: {name}, from {first} to {self.readings[-1][name]}")
         if "Traceback" in (log := self._server.log):
@@ -157,13 +155,14 @@ class Soak:
         assert eventually(condition, PATIENCE), f"Waited in vain for {subject}.\n{self._server.log[-4000:]}"
 
 
-def soak(model, *, seed, rounds, seconds, cases, worker_timeout, report=lambda _: None):
-    """Each round lasts about `seconds`, and has that many new `cases`."""
-    calm = max(rounds // 4, 2)
+def soak(model, *, seed, minutes, seconds, cases, worker_timeout, report=lambda _: None):
+    """A round has that many new `cases`, and its crowd stays for `seconds`. There are at least four."""
     with serving(model, *_FLAGS, "--worker-timeout", worker_timeout) as server:
-        run = Soak(server, seed)
-        for index in range(rounds):
-            run.round(seconds, cases, faults=index < rounds - calm)
-            report(run)
-        run.conclude(calm)
+        run, began = Soak(server, seed), time.monotonic()
+        for faults, share in ((True, 0.75), (False, 1)):
+            least = len(run.readings) + 2
+            while len(run.readings) < least or time.monotonic() < began + 60 * minutes * share:
+                run.round(seconds, cases, faults=faults)
+                report(run)
+        run.conclude()
     return run
