@@ -71,7 +71,9 @@ class Soak:
         for name, metric in _METRICS.items():
             self.counts[name] = int(float(re.search(rf"^{metric}{{.*}} (.*)", metrics, re.MULTILINE)[1]))
         for name, slack in _SLACK.items():
-            first = self.readings[-self._calm if name == "worker MiB" else (len(self.readings) - 1) // 4][name]
+            first = self.readings[-self._calm if name == "worker MiB" else (len(self.readings) - 1) // 4][
+                name
+            ]
             if self.readings[-1][name] > first + slack:
                 self.problems.append(f"grew: {name}, from {first} to {self.readings[-1][name]}")
         if "Traceback" in (log := self._server.log):
