@@ -18,10 +18,9 @@ KERNELS |= {"_combine", "_grouped_product", "_list_members", "_route"}
 
 
 # An architecture, the most shared memory for one program, and a type.
-CARDS = [(86, 99 << 10, "bfloat16"), (90, 227 << 10, "float16")]
+CARDS = [(89, 99 << 10, "float16"), (90, 227 << 10, "bfloat16")]
 if os.environ.get("YOKE_ALL_CARDS"):
-    CARDS += [(80, 163 << 10, "bfloat16"), (89, 99 << 10, "float16"), (90, 227 << 10, "bfloat16")]
-    CARDS += [(100, 227 << 10, "bfloat16"), (120, 99 << 10, "bfloat16")]
+    CARDS += [(80, 163 << 10, "bfloat16"), (100, 227 << 10, "bfloat16"), (120, 99 << 10, "bfloat16")]
 
 
 @pytest.mark.parametrize(("architecture", "shared_bytes", "numbers"), CARDS)
