@@ -21,6 +21,15 @@ from yoke.worker.service import load_decoder
 _SIZES = {"block_size": 48, "num_gpu_blocks_override": 40, "max_num_seqs": 8, "max_num_batched_tokens": 231}
 
 
+class _Runners(list):
+    def launch(self, step):
+        with ThreadPoolExecutor(len(self)) as pool:
+            first, *others = pool.map(lambda runner: runner.launch(step), self)
+        for launch in others:
+            launch.finish()
+        return first
+
+
 class Ranks(Rig):
     """`tp` ranks of the `cpu` back end, or with dtype="float32", one of the reference."""
 
@@ -29,7 +38,7 @@ class Ranks(Rig):
         model = self.model = read_model_config(folder, config)
         load = Load(config, model, make_plan(model, [Device(0, 1)] * tp, 1))
         sizes = Allocate(config.num_gpu_blocks_override, min(1024, model.max_positions))
-        self.runner, self._runners, unread = self, [], []
+        self.runner, unread = _Runners(), []
         with open(os.memfd_create("ranks"), "wb") as memory:
             memory.truncate(2**34)
             for rank in range(tp):
@@ -39,16 +48,9 @@ class Ranks(Rig):
                 else:
                     backend = CpuBackend(model, place, 1, memory.fileno(), Network())
                 decoder, left = load_decoder(load, place, folder, backend, lambda: None)
-                self._runners.append(Runner(backend, decoder, place, load, sizes))
+                self.runner.append(Runner(backend, decoder, place, load, sizes))
                 unread.append(set(left))
         self.unread = sorted(set.intersection(*unread))
-
-    def launch(self, step):
-        with ThreadPoolExecutor(len(self._runners)) as pool:
-            first, *others = pool.map(lambda runner: runner.launch(step), self._runners)
-        for launch in others:
-            launch.finish()
-        return first
 
     def logprobs(self, prompts, new_tokens=8):
         """For each prompt, its tokens with those that follow, and the logprob of each but the first."""

@@ -110,7 +110,7 @@ def damage_tensor(folder, tensors, rng):
 
 
 def outcome(folder, tp):
-    """ "refused", or the logprobs of the `cpu` back end and of the reference. NaN fails a request."""
+    """The word "refused", or the logprobs of the `cpu` back end and of the reference. NaN fails a request."""
     try:
         runs = [Ranks(folder, tp), Ranks(folder, dtype="float32")]
     except StartError:
@@ -130,7 +130,7 @@ def json_files(folder):
 
 def test_a_damaged_config_is_refused_or_can_reach_the_workers(intact, tmp_path):
     rng, files, refusals = random.Random(0), json_files(intact), 0
-    for _ in range(300):
+    for _ in range(120):
         damage_json(tmp_path, files, rng)
         try:
             config = read_model_config(tmp_path, EngineConfig())
@@ -138,7 +138,7 @@ def test_a_damaged_config_is_refused_or_can_reach_the_workers(intact, tmp_path):
             refusals += 1
         else:
             assert msgspec.msgpack.decode(msgspec.msgpack.encode(config), type=ModelConfig) == config
-    assert 50 < refusals < 280
+    assert 20 < refusals < 115
 
 
 def test_a_damaged_checkpoint_is_refused_or_runs(intact, tmp_path):

@@ -34,8 +34,8 @@ _FIXED: dict[str, Any] = {
 }
 
 
-def read_model_config(folder: Path, settings: EngineConfig | None = None) -> ModelConfig:
-    settings, path = settings or EngineConfig(), folder / "config.json"
+def read_model_config(folder: Path, settings: EngineConfig) -> ModelConfig:
+    path = folder / "config.json"
     file = read_json(path)
     raw = overridden(file, settings.hf_overrides)
     source = f"{path} with --hf-overrides" if settings.hf_overrides else path
