@@ -5,6 +5,7 @@ import threading
 import time
 
 import numpy as np
+import psutil
 import pydantic
 import pytest
 from folders import SMOL, folder_of
@@ -12,7 +13,7 @@ from tokenizers.normalizers import NFC
 from transformers import LlamaTokenizer
 
 from yoke import RequestError, StructuredOutputsParams
-from yoke.frontend import lark, limits
+from yoke.frontend import grammar_trial, lark, limits
 from yoke.frontend.grammars import Grammars
 from yoke.frontend.structured import from_fields
 from yoke.frontend.tokenizer import Tokenizer, load_pretrained
@@ -235,9 +236,13 @@ def test_a_lenient_schema_keeps_what_can_be_enforced(accepts):
 
 
 def test_a_long_chain_of_rules_neither_kills_the_process_nor_holds_the_gil(grammars):
-    rules = "".join(f'r{n}: ((("a" r{n + 1})?)?)?\n' for n in range(8000))
-    shape, done = StructuredOutputsParams(grammar=f'start: r0\n{rules}r8000: "b"'), []
-    grammars.index()
+    def chain(length):
+        rules = "".join(f'r{n}: ((("a" r{n + 1})?)?)?\n' for n in range(length))
+        return StructuredOutputsParams(grammar=f'start: r0\n{rules}r{length}: "b"')
+
+    with pytest.raises(RequestError, match="too hard"):
+        grammars.matcher(chain(16000))
+    shape, done = chain(3000), []
     thread = threading.Thread(target=lambda: done.append(grammars.matcher(shape)))
     thread.start()
     turns = 0
@@ -247,6 +252,17 @@ def test_a_long_chain_of_rules_neither_kills_the_process_nor_holds_the_gil(gramm
     assert done[0].is_accepting()
     assert turns > 10
     assert grammars.matcher(shape) is done[0]
+
+
+def test_a_grammar_that_would_take_gigabytes_is_refused_and_the_next_compiles(grammars):
+    parts = " ".join(["/" + "a?" * 4000 + "/"] * 16)
+    with pytest.raises(RequestError, match="too hard"):
+        grammars.matcher(StructuredOutputsParams(grammar=f"start: <|im_start|> LONG\nLONG: {parts}"))
+    assert grammars.matcher(StructuredOutputsParams(regex="(after)?")).is_accepting()
+
+    trials = [child for child in psutil.Process().children() if grammar_trial.__file__ in child.cmdline()]
+    grammars.close()
+    assert not all(child.is_running() for child in trials)
 
 
 @pytest.mark.parametrize(

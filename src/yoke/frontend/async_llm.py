@@ -30,7 +30,7 @@ class AsyncLLM:
 
     def __init__(self, model: str | PathLike[str] = EngineConfig.model, **settings: Any) -> None:
         self._frontend = AsyncFrontend(engine_config(model, settings))
-        self._close = weakref.finalize(self, self._frontend.engine.close)
+        self._close = weakref.finalize(self, self._frontend.close)
         self._frontend.wait_ready()
         self._validating = ThreadPoolExecutor(_VALIDATING_THREADS, "yoke-validate")
         self._running: dict[str, Generation | None] = {}  # None while the prompt is being tokenized

@@ -139,6 +139,10 @@ class Frontend:
             for choice in aborted:
                 self.observer.ended(choice, time.monotonic())
 
+    def close(self) -> None:
+        self.engine.close()
+        self.validator.grammars.close()
+
     def _load_pretrained(self) -> Any:
         return load_pretrained(
             self._tokenizer_folder, model_folder=self._folder, optional=self.config.load_format == "dummy"

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from yoke.errors import RequestError
-from yoke.frontend import checks, lark, limits
+from yoke.frontend import checks, grammar_trial, lark, limits
 from yoke.frontend.structured import StructuredOutputsParams
 from yoke.frontend.tokenizer import Tokenizer
 
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _CACHED_GRAMMARS = 32
-_STACK_PER_CHARACTER = 2048  # bytes; nested brackets, the worst case, take about half of it
 _NOUNS = {
     "json": "JSON schema",
     "json_object": "whitespace pattern",  # all that could be at fault
@@ -27,7 +26,7 @@ _NOUNS = {
     "structural_tag": "structural tag",
 }
 
-_compiling = threading.Semaphore(4)  # the hardest grammar takes most of a gigabyte meanwhile
+_compiling = threading.Semaphore(4)  # each may take as much memory as its trial did
 _stack_lock = threading.Lock()
 
 
@@ -50,6 +49,8 @@ class Grammars:
             if self._index is None:
                 vocabulary = _Vocabulary(self._tokenizer, self._vocab_size, self.end_tokens)
                 self._index = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=self.end_tokens)
+                names = {token: vocabulary.tokens[token].decode(errors="replace") for token in vocabulary.special_token_ids if token < self._vocab_size}
+                self._trials = grammar_trial.Trials(self._vocab_size, names)
                 vocabulary.greedy, vocabulary.tokens = self._index.greedy_tokenize, []
             return self._index
 
@@ -75,10 +76,19 @@ class Grammars:
         except RequestError as error:
             raise RequestError(str(error), params.field) from None
 
+    def close(self) -> None:
+        if self._index:
+            self._trials.close()
+
     def _compile(self, source: str, noun: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
         index = self.index()
+        if not self._trials.survives(source):
+            raise RequestError(
+                f"The {noun} is too hard: compiling it passes the limit of {grammar_trial.SECONDS} s, "
+                f"of {grammar_trial.MEMORY_BYTES >> 30} GiB, or of the depth of its rules."
+            )
 
         def build() -> LLMatcher:
             matcher = LLMatcher(index, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
@@ -86,7 +96,7 @@ class Grammars:
             return matcher
 
         with _compiling:
-            matcher = _with_stack(2**23 + _STACK_PER_CHARACTER * len(source), build)
+            matcher = _with_stack(2 * grammar_trial.STACK_BYTES, build)
         if cause := matcher.get_error():
             if cause.startswith("NoExtension"):
                 raise RequestError(f"No text satisfies the {noun}.")
@@ -129,7 +139,7 @@ def _with_stack(size: int, build: Callable[[], "LLMatcher"]) -> "LLMatcher":
     """The compiler recurses along chains of rules, and to overflow its stack would kill the process."""
     with ThreadPoolExecutor(1, "yoke-grammar") as pool:
         with _stack_lock:
-            usual = threading.stack_size(size + -size % 2**20)  # address space, until it is touched
+            usual = threading.stack_size(size)  # address space, until it is touched
             try:
                 future = pool.submit(build)
             finally:

@@ -39,7 +39,7 @@ class LLM:
         self._turn = threading.Lock()
         self._request_ids = count()
         self._frontend = Frontend(engine_config(model, settings), self._steps.put)
-        self._close = weakref.finalize(self, self._frontend.engine.close)
+        self._close = weakref.finalize(self, self._frontend.close)
         self._frontend.wait_ready()
 
     def generate(
