@@ -44,7 +44,8 @@ class Server:
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.api_key or "none", max_retries=0)
 
     def workers(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
+        family = psutil.Process(self.process.pid).children(recursive=True)
+        return [process for process in family if not _tries_grammars(process)]
 
     def open(self, path, body=None, *, method=None, headers=None):
         """Send a request, and return the connection with its response unread. Bytes are sent as they are."""
@@ -117,6 +118,11 @@ def node(*args, env=TOKEN, before=()):
         finally:
             process.kill()
             process.wait()
+
+
+def _tries_grammars(process):
+    with suppress(psutil.NoSuchProcess):
+        return any(word.endswith("grammar_trial.py") for word in process.cmdline())
 
 
 def free_port():

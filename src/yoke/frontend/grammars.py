@@ -49,7 +49,11 @@ class Grammars:
             if self._index is None:
                 vocabulary = _Vocabulary(self._tokenizer, self._vocab_size, self.end_tokens)
                 self._index = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=self.end_tokens)
-                names = {token: vocabulary.tokens[token].decode(errors="replace") for token in vocabulary.special_token_ids if token < self._vocab_size}
+                names = {
+                    token: vocabulary.tokens[token].decode(errors="replace")
+                    for token in vocabulary.special_token_ids
+                    if token < self._vocab_size
+                }
                 self._trials = grammar_trial.Trials(self._vocab_size, names)
                 vocabulary.greedy, vocabulary.tokens = self._index.greedy_tokenize, []
             return self._index
