@@ -14,12 +14,12 @@ class Connection(HttpToolsProtocol):
 
     _header_bytes = 0  # received since the last piece of a body, so trailers count too
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._unset_keepalive_if_required()
         self._header_bytes += len(data)
         try:
             while data:
-                data = self._parse(data)
+                data = self._parse(bytes(data))
         except httptools.HttpParserError:
             self.send_400_response("The request is not valid HTTP/1.1.")
             return

@@ -86,12 +86,10 @@ class Panels:
         layout = self.layout
         assert Layout.of(weight) == layout and weight.shape[0] == self.outputs * self.parts
         step = max(1, _STAGED // (PANEL * max(1, layout.columns)))
-        for part, first in itertools.product(
-            range(self.parts), range(0, self.count if layout.columns else 0, step)
-        ):
-            some = range(part * self.outputs, (part + 1) * self.outputs)[
-                first * PANEL : (first + step) * PANEL
-            ]
+        firsts = range(0, self.count if layout.columns else 0, step)
+        for part, first in itertools.product(range(self.parts), firsts):
+            outputs = range(part * self.outputs, (part + 1) * self.outputs)
+            some = outputs[first * PANEL : (first + step) * PANEL]
             rows, place = slice(some.start, some.stop), (index, slice(first, first + step), part)
             if isinstance(weight, Quantized):
                 codes, scales, zeros = _quantized(weight, rows, layout)

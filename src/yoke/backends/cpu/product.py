@@ -130,10 +130,8 @@ def product(
         sums = gates + part * BLOCK_ROWS * PANEL
         for stretch in range(stretches):
             start, length = stretch * depth, min(depth, inputs - stretch * depth)
-            weights, first_group = (
-                codes + (index * inputs + start) // LANES * pace,
-                index * groups + stretch * stretch_groups,
-            )
+            weights = codes + (index * inputs + start) // LANES * pace
+            first_group = index * groups + stretch * stretch_groups
             points, form, distance = zeros + first_group * zeros_stride, codec, apart
             following = weights + (_STREAM_AHEAD if streaming else length // LANES * pace)
             if expanding:
